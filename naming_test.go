@@ -66,22 +66,36 @@ func FuzzName(f *testing.F) {
 
 // Other programs, and other versions of this one, take the same locks by these formats.
 func TestServerSideNames(t *testing.T) {
-	each(t, func(w *world) {
-		isHeld := map[testdb.Engine]string{
+	type queries = map[testdb.Engine]string
+	vectors := []struct {
+		name, principal string
+		isHeld          queries
+	}{
+		{"invoice:481", "public", queries{
 			testdb.Postgres: "SELECT NOT pg_try_advisory_xact_lock(-434184930257367911)",
 			testdb.MySQL:    "SELECT IS_USED_LOCK(SHA2(CONCAT(DATABASE(), CHAR(0), 'public', CHAR(0), 'invoice:481'), 256)) IS NOT NULL",
 			testdb.SQLServer: "BEGIN TRANSACTION; DECLARE @free int = APPLOCK_TEST('public', 'invoice:481', 'Exclusive', 'Transaction'); " +
 				"COMMIT; SELECT 1 - @free",
-		}[w.Engine]
-		check := func(want bool) {
-			var held bool
-			require.NoError(w, sqlDB(w, w.rival).QueryRow(isHeld).Scan(&held))
-			assert.Equal(w, want, held)
+		}},
+		{"Straße:é", "dbo", queries{
+			testdb.Postgres: "SELECT NOT pg_try_advisory_xact_lock(-7486155581217301718)",
+			testdb.MySQL:    "SELECT IS_USED_LOCK(SHA2(CONCAT(DATABASE(), CHAR(0), 'dbo', CHAR(0), x'53747261c39f653ac3a9'), 256)) IS NOT NULL",
+			testdb.SQLServer: "BEGIN TRANSACTION; DECLARE @free int = APPLOCK_TEST('dbo', N'Straße:é', 'Exclusive', 'Transaction'); " +
+				"COMMIT; SELECT 1 - @free",
+		}},
+	}
+	each(t, func(w *world) {
+		for _, v := range vectors {
+			check := func(want bool) {
+				var held bool
+				require.NoError(w, sqlDB(w, w.rival).QueryRow(v.isHeld[w.Engine]).Scan(&held))
+				assert.Equal(w, want, held, v.name)
+			}
+			require.NoError(w, applock.WithAppLock(w.db, v.name, func(*gorm.DB) error {
+				check(true)
+				return nil
+			}, applock.Principal(v.principal)))
+			check(false)
 		}
-		require.NoError(w, applock.WithAppLock(w.db, "invoice:481", func(*gorm.DB) error {
-			check(true)
-			return nil
-		}))
-		check(false)
 	}, servers...)
 }

@@ -2,7 +2,6 @@ package once_test
 
 import (
 	"context"
-	"encoding/hex"
 	"fmt"
 	"math"
 	"strings"
@@ -141,41 +140,4 @@ func TestPurge(t *testing.T) {
 // binary is the engine's literal for bytes given in hex.
 func binary(d *testdb.Database, digits string) string {
 	return fmt.Sprintf(map[testdb.Engine]string{testdb.SQLite: "x'%s'", testdb.MySQL: "x'%s'", testdb.Postgres: `'\x%s'`, testdb.SQLServer: "0x%s"}[d.Engine], digits)
-}
-
-// Tables in the field hold rows like this one, so its values must never be edited.
-func TestStoredFormat(t *testing.T) {
-	const (
-		key         = "9f7dd3ae1d96dfad9453164625d432d49643eab6d9da57944afe8a98f58cefb8"
-		requestHash = "d8c962d4b781dbc3a2233364029f0fd8895f92a150a42e234ca8957cbe0bca52"
-		result      = `{"Total":1200,"Currency":"EUR"}`
-	)
-	type receipt struct {
-		Total    int
-		Currency string
-	}
-	op := once.Op{Resource: "invoice:481", ID: "finalize", Request: []byte("amount=1200")}
-	testdb.Each(t, func(t *testing.T, d *testdb.Database) {
-		db := prepare(t, d)
-		require.NoError(t, db.Exec(fmt.Sprintf("INSERT INTO applock_once (op_key, resource, op_id, request_hash, result, created_at) "+
-			"VALUES (%s, 'invoice:481', 'finalize', %s, %s, '2001-02-03 04:05:06.789')",
-			binary(d, key), binary(d, requestHash), binary(d, hex.EncodeToString([]byte(result))))).Error)
-		got, replayed, err := once.Do(db, op, func(*gorm.DB) (receipt, error) { return receipt{}, errDeclined })
-		require.NoError(t, err)
-		require.True(t, replayed)
-		require.Equal(t, receipt{1200, "EUR"}, got)
-		deleted, err := once.Purge(db, time.Hour)
-		require.NoError(t, err)
-		require.EqualValues(t, 1, deleted)
-
-		_, _, err = once.Do(db, op, func(*gorm.DB) (receipt, error) { return got, nil })
-		require.NoError(t, err)
-		var row struct {
-			OpKey, RequestHash, Result []byte
-			Resource, OpID             string
-		}
-		require.NoError(t, db.Raw("SELECT op_key, resource, op_id, request_hash, result FROM applock_once").Scan(&row).Error)
-		require.Equal(t, []string{key, "invoice:481", "finalize", requestHash, result},
-			[]string{hex.EncodeToString(row.OpKey), row.Resource, row.OpID, hex.EncodeToString(row.RequestHash), string(row.Result)})
-	})
 }

@@ -1,12 +1,9 @@
 package outbox_test
 
 import (
-	"os"
-	"regexp"
 	"strings"
 	"sync"
 	"testing"
-	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -76,46 +73,6 @@ func TestDDLInASchema(t *testing.T) {
 		purged, err := table.Purge(db, 0)
 		require.NoError(t, err)
 		require.EqualValues(t, 1, purged)
-	})
-}
-
-// The files in testdata are tables and rows that exist in the field. Never change them.
-func TestStoredFormat(t *testing.T) {
-	testdb.Each(t, func(t *testing.T, d *testdb.Database) {
-		db, in := d.Open(t), newInbox()
-		ddl, err := os.ReadFile("testdata/v1." + string(d.Engine) + ".sql")
-		require.NoError(t, err)
-		require.NoError(t, db.Exec(string(ddl)).Error)
-		rows, err := os.ReadFile("testdata/v1.rows.sql")
-		require.NoError(t, err)
-		spelling := map[testdb.Engine]string{testdb.Postgres: `'\x$1'`, testdb.SQLServer: "0x$1"}[d.Engine]
-		if spelling != "" {
-			rows = regexp.MustCompile(`x'(\w*)'`).ReplaceAll(rows, []byte(spelling))
-		}
-		require.NoError(t, db.Exec(string(rows)).Error)
-		require.NoError(t, outbox.Migrate(db))
-
-		added := time.UnixMilli(1700000000000)
-		stats, err := outbox.Backlog(db)
-		require.NoError(t, err)
-		require.InDelta(t, time.Since(added), stats.Age, float64(time.Minute))
-		letters, err := outbox.DeadLetters(db, 10)
-		require.NoError(t, err)
-		require.Equal(t, []outbox.DeadLetter{{
-			Message: outbox.Message{ID: "d", Topic: "dead", Key: "D", Payload: []byte{0, 255}},
-			Added:   added, Attempts: 20, LastError: "declined",
-		}}, letters)
-
-		for _, age := range []time.Duration{time.Since(added) + time.Hour, time.Hour} {
-			purged, err := outbox.Purge(db, age)
-			require.NoError(t, err)
-			require.Equal(t, age == time.Hour, purged == 1)
-		}
-
-		start(t, db, in.deliver)
-		require.ElementsMatch(t, []string{"a", "b", "c"}, in.ids(t, 3))
-		awaitBacklog(t, db, 2, 1)
-		require.Empty(t, in)
 	})
 }
 

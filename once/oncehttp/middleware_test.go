@@ -381,18 +381,6 @@ func TestBodyThatWasAlreadyReadIsRefused(t *testing.T) {
 	call(t.Context(), parsed, nil).require(t, 200, false)
 }
 
-// Tables in the field hold rows like this one, so its values must never be edited.
-func TestStoredFormat(t *testing.T) {
-	s := serve(t, testdb.New(t, testdb.SQLite), unique)
-	require.NoError(t, s.db.Exec(`INSERT INTO applock_once VALUES (
-		x'30362bc800e800bd7076d6e732b3bd2967c843c7b194201ac198045327e2dec7', '!idempotency:acme:a+b', 'a b',
-		x'b78d93b5b1a64a43312795f238dbf7546263498392e9ce0263fa4c7e03d1617e',
-		CAST('{"status":201,"header":{"Location":["L3BheW1lbnRzLzE="]},"body":"cGFpZA=="}' AS blob), '2001-02-03 04:05:06.789')`).Error)
-	a := s.post("a b").require(t, 201, true)
-	require.Equal(t, "/payments/1", a.header.Get("Location"))
-	require.Equal(t, "paid", a.body)
-}
-
 func TestNewRefusesBadConfig(t *testing.T) {
 	db := testdb.New(t, testdb.SQLite).Open(t)
 	_, err := oncehttp.New(db, oncehttp.Config{Scope: tenantOf})

@@ -1,0 +1,11 @@
+INSERT INTO applock_once (op_key, resource, op_id, request_hash, result, created_at) VALUES (
+  x'9f7dd3ae1d96dfad9453164625d432d49643eab6d9da57944afe8a98f58cefb8', 'invoice:481', 'finalize',
+  x'd8c962d4b781dbc3a2233364029f0fd8895f92a150a42e234ca8957cbe0bca52',
+  x'7b22546f74616c223a313230302c2243757272656e6379223a22455552227d',
+  '2001-02-03 04:05:06.789'
+), (
+  x'62c71d4e3d4728cb1fb447c0b23e451c78befb7688c7a99add86d85453428739', 'invoice:482', 'Void',
+  x'e3b0c44298fc1c149afbf4c8996fb92427ae41e4649b934ca495991b7852b855',
+  x'6e756c6c',
+  '2001-02-03 04:05:06.789'
+)
