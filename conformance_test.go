@@ -5,7 +5,6 @@ import (
 	"database/sql"
 	"errors"
 	"reflect"
-	"runtime"
 	"slices"
 	"strings"
 	"sync"
@@ -26,9 +25,10 @@ type conformance struct{}
 
 func TestConformance(t *testing.T) {
 	t.Parallel()
-	for method, bound := range reflect.ValueOf(conformance{}).Methods() {
-		test := bound.Interface().(func(*world))
-		t.Run(method.Name, func(t *testing.T) {
+	suite := reflect.ValueOf(conformance{})
+	for i := range suite.NumMethod() {
+		test := suite.Method(i).Interface().(func(*world))
+		t.Run(suite.Type().Method(i).Name, func(t *testing.T) {
 			each(t, test)
 			t.Run("pgbouncer", func(t *testing.T) {
 				t.Parallel()
@@ -43,8 +43,8 @@ func (conformance) HolderMakesRivalTimeOut(w *world) {
 	for _, timeout := range []time.Duration{0, time.Nanosecond, brief} {
 		err := applock.Wrap(w.db).WithAppLock("invoice:481", w.mustNotRun, applock.Timeout(timeout))
 		require.ErrorIs(w, err, applock.ErrTimeout)
-		refusal, ok := errors.AsType[*applock.Error](err)
-		require.True(w, ok)
+		var refusal *applock.Error
+		require.ErrorAs(w, err, &refusal)
 		assert.GreaterOrEqual(w, refusal.Waited, timeout)
 		assert.Equal(w, "invoice:481", refusal.Resource)
 		assert.Equal(w, applock.Exclusive, refusal.Mode)
@@ -255,8 +255,8 @@ func (conformance) RequestIsAllOrNone(w *world) {
 	for _, timeout := range []applock.Option{noWait, applock.Timeout(brief)} {
 		tx := w.begin(w.db)
 		require.NoError(w, applock.Acquire(tx, []string{"a"}))
-		refusal, ok := errors.AsType[*applock.Error](applock.Acquire(tx, []string{"d", "c", "b", "a"}, timeout))
-		require.True(w, ok)
+		var refusal *applock.Error
+		require.ErrorAs(w, applock.Acquire(tx, []string{"d", "c", "b", "a"}, timeout), &refusal)
 		assert.ErrorIs(w, refusal, applock.ErrTimeout)
 		assert.Equal(w, "c", refusal.Resource)
 		assert.ErrorIs(w, applock.Acquire(tx, []string{"c"}, timeout), applock.ErrTimeout)
@@ -336,16 +336,15 @@ func (conformance) NameFreedBySavepointIsTakenAgain(w *world) {
 
 func (conformance) PanicAndGoexitLeaveNothing(w *world) {
 	w.createCounter()
-	for _, leave := range []func(){func() { panic(errBoom) }, runtime.Goexit} {
-		inParallel(1, func(int) {
-			defer func() { _ = recover() }()
+	for want, leave := range exits {
+		got := endingOf(func() {
 			_ = applock.WithAppLock(w.db, "a", func(tx *gorm.DB) error {
 				assert.NoError(w, increment(tx))
 				leave()
 				return nil
 			})
-			w.Error("the call returned")
 		})
+		assert.Equal(w, want, got)
 		assert.False(w, w.busy("a"))
 		assert.Zero(w, sqlDB(w, w.db).Stats().InUse)
 		assert.NoError(w, applock.WithAppLock(w.db, "a", nothing, noWait), "the slot is free")

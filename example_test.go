@@ -155,22 +155,6 @@ func ExampleSkipModelLocks() {
 	// Output: 1
 }
 
-func ExampleError() {
-	db, closeDB := openExample()
-	defer closeDB()
-	must(db.WithAppLock("invoice:481", func(*gorm.DB) error {
-		finalize := nothing
-
-		err := db.WithAppLock("invoice:481", finalize, applock.Timeout(0))
-		if refusal, ok := errors.AsType[*applock.Error](err); ok && errors.Is(err, applock.ErrTimeout) {
-			fmt.Println(refusal.Resource, "is busy")
-		}
-
-		return nil
-	}))
-	// Output: invoice:481 is busy
-}
-
 // This one needs a server: SQLite has no session locks.
 func ExampleWithSessionLock() {
 	db, closeDB := openExample()

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"runtime"
 	"slices"
 	"sync"
 	"testing"
@@ -97,6 +98,8 @@ func sqlDB(tb testing.TB, db *gorm.DB) *sql.DB {
 	require.NoError(tb, err)
 	return pool
 }
+
+func ptr[T any](value T) *T { return &value }
 
 func nothing(*gorm.DB) error { return nil }
 
@@ -216,6 +219,25 @@ func inParallel(n int, run func(worker int)) {
 	}
 	workers.Wait()
 }
+
+// ending is how a call ended. The zero value is runtime.Goexit.
+type ending struct {
+	returned bool
+	panicked any
+}
+
+// endingOf runs call on a goroutine of its own, which it may end.
+func endingOf(call func()) (e ending) {
+	inParallel(1, func(int) {
+		defer func() { e.panicked = recover() }()
+		call()
+		e.returned = true
+	})
+	return e
+}
+
+// exits are the ways to leave a function without returning, by the ending that each gives.
+var exits = map[ending]func(){{panicked: errBoom}: func() { panic(errBoom) }, {}: runtime.Goexit}
 
 // counter is a row that is read, then written, so that a missing lock loses updates.
 type counter struct {

@@ -101,7 +101,7 @@ func TestReusedChainCommitsOnce(t *testing.T) {
 		w.createModels()
 		chain := w.db.Omit("Amount").Session(&gorm.Session{SkipHooks: true}).Omit("Amount")
 		require.NoError(w, chain.Create(&line{ID: 8}).Error)
-		assert.NoError(w, chain.Create(&line{ID: 9, InvoiceID: new(1)}).Error)
+		assert.NoError(w, chain.Create(&line{ID: 9, InvoiceID: ptr(1)}).Error)
 	})
 }
 
@@ -127,7 +127,7 @@ func TestSubqueryInAnOldSnapshotMissesNoRow(t *testing.T) {
 		}
 		tx := w.begin(w.db)
 		require.NoError(w, tx.Take(&line{}).Error)
-		require.NoError(w, w.rival.Create(&line{9, new(3), 99}).Error)
+		require.NoError(w, w.rival.Create(&line{9, ptr(3), 99}).Error)
 		assert.EqualValues(w, 1, pay(tx).RowsAffected)
 		if sqlDB(w, w.db).SetMaxOpenConns(1); w.Engine == testdb.MySQL {
 			assert.ErrorIs(w, pay(tx).Error, applock.ErrStaleSnapshot)
@@ -141,13 +141,13 @@ func TestMoveInATransactionLetsTheOldParentsHolderFinish(t *testing.T) {
 		var mover <-chan error
 		require.NoError(w, applock.WithAppLock(w.rival, "invoice:1", func(tx *gorm.DB) error {
 			mover = start(func() error {
-				return w.db.Transaction(func(tx *gorm.DB) error { return tx.Save(&line{1, new(2), 10}).Error })
+				return w.db.Transaction(func(tx *gorm.DB) error { return tx.Save(&line{1, ptr(2), 10}).Error })
 			})
 			w.awaitServerWaiters(1)
 			return tx.Model(&line{ID: 1}).Update("amount", 11).Error
 		}))
 		assert.NoError(w, <-mover)
-		assert.NoError(w, w.pool(applock.StrictOrder()).Transaction(func(tx *gorm.DB) error { return tx.Save(&line{2, new(2), 10}).Error }))
+		assert.NoError(w, w.pool(applock.StrictOrder()).Transaction(func(tx *gorm.DB) error { return tx.Save(&line{2, ptr(2), 10}).Error }))
 	}, servers...)
 }
 
@@ -155,7 +155,7 @@ func TestRecordLockRunsScopesFirst(t *testing.T) {
 	each(t, func(w *world) {
 		w.createModels()
 		require.NoError(w, w.db.Table("archive").Migrator().CreateTable(&line{}))
-		require.NoError(w, w.db.Table("archive").Create(&line{1, new(9), 0}).Error)
+		require.NoError(w, w.db.Table("archive").Create(&line{1, ptr(9), 0}).Error)
 		archive := w.db.Scopes(func(db *gorm.DB) *gorm.DB { return db.Table("archive") }, applock.Lock("a"))
 		require.NoError(w, applock.WithRecordLock(archive, &line{ID: 1}, func(tx *gorm.DB) error {
 			assert.Equal(w, []applock.Mode{applock.Exclusive, applock.Exclusive}, []applock.Mode{w.held(tx, "a"), w.held(tx, "invoice:9")})

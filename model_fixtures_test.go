@@ -94,8 +94,8 @@ func (w *world) seed() {
 		}
 		for _, rows := range []any{
 			[]*invoice{invoiceNo(1), invoiceNo(2), invoiceNo(3), invoiceNo(4)},
-			[]line{{1, new(1), 10}, {2, new(1), 20}, {3, new(2), 30}, {4, nil, 40}},
-			&payment{ID: 1, TenantID: tenant(7), InvoiceID: 1, Reference: new("first")},
+			[]line{{1, ptr(1), 10}, {2, ptr(1), 20}, {3, ptr(2), 30}, {4, nil, 40}},
+			&payment{ID: 1, TenantID: tenant(7), InvoiceID: 1, Reference: ptr("first")},
 			&account{ID: firstAccount},
 			[]stock{{1, "A:1", 5}, {2, "B", 5}},
 		} {

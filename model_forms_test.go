@@ -2,6 +2,7 @@ package applock_test
 
 import (
 	"context"
+	"reflect"
 	"slices"
 	"strings"
 	"testing"
@@ -32,35 +33,35 @@ var byID = []clause.Column{{Name: "id"}}
 
 var forms = []form{
 	{"create one", "invoice:9", func(db *gorm.DB) *gorm.DB { return db.Create(invoiceNo(9)) }},
-	{"create child", "invoice:3", func(db *gorm.DB) *gorm.DB { return db.Create(&line{ID: 9, InvoiceID: new(3)}) }},
+	{"create child", "invoice:3", func(db *gorm.DB) *gorm.DB { return db.Create(&line{ID: 9, InvoiceID: ptr(3)}) }},
 	{"create with NULL", "", func(db *gorm.DB) *gorm.DB { return db.Create(&line{ID: 9}) }},
-	{"create omitting the field", "", func(db *gorm.DB) *gorm.DB { return db.Omit("InvoiceID").Create(&line{ID: 9, InvoiceID: new(3)}) }},
-	{"create slice", "invoice:1 invoice:3", func(db *gorm.DB) *gorm.DB { return db.Create([]*line{{8, new(3), 0}, {9, new(1), 0}}) }},
+	{"create omitting the field", "", func(db *gorm.DB) *gorm.DB { return db.Omit("InvoiceID").Create(&line{ID: 9, InvoiceID: ptr(3)}) }},
+	{"create slice", "invoice:1 invoice:3", func(db *gorm.DB) *gorm.DB { return db.Create([]*line{{8, ptr(3), 0}, {9, ptr(1), 0}}) }},
 	{"create map", "invoice:3", func(db *gorm.DB) *gorm.DB { return db.Model(&line{}).Create(values{"ID": 9, "invoice_id": 3.0}) }},
 	{"create maps", "invoice:2 invoice:3", func(db *gorm.DB) *gorm.DB {
 		return db.Model(&line{}).Session(&gorm.Session{SkipHooks: true}).Create([]values{{"id": 8, "InvoiceID": 2}, {"id": 9, "InvoiceID": 3}})
 	}},
-	{"create in batches", "invoice:1 invoice:3", func(db *gorm.DB) *gorm.DB { return db.CreateInBatches([]line{{8, new(3), 0}, {9, new(1), 0}}, 1) }},
+	{"create in batches", "invoice:1 invoice:3", func(db *gorm.DB) *gorm.DB { return db.CreateInBatches([]line{{8, ptr(3), 0}, {9, ptr(1), 0}}, 1) }},
 	{"create with a key from a hook", "account:" + hookedAccount.String(), func(db *gorm.DB) *gorm.DB { return db.Create(&account{}) }},
 	{"create with a belongs-to", "invoice:2 tenant:7", func(db *gorm.DB) *gorm.DB {
 		return db.Create(&payment{ID: 9, TenantID: tenant(7), Invoice: invoiceNo(2)})
 	}},
 	{"create with a zero that stays", "invoice:0", func(db *gorm.DB) *gorm.DB { return db.Create(&payment{ID: 9}) }},
 
-	{"save", "invoice:1", func(db *gorm.DB) *gorm.DB { return db.Save(&line{1, new(1), 11}) }},
-	{"save moves", "invoice:1 invoice:2", func(db *gorm.DB) *gorm.DB { return db.Save(&line{1, new(2), 11}) }},
+	{"save", "invoice:1", func(db *gorm.DB) *gorm.DB { return db.Save(&line{1, ptr(1), 11}) }},
+	{"save moves", "invoice:1 invoice:2", func(db *gorm.DB) *gorm.DB { return db.Save(&line{1, ptr(2), 11}) }},
 	{"save to NULL", "invoice:1", func(db *gorm.DB) *gorm.DB { return db.Save(&line{ID: 1}) }},
-	{"upsert: save a missing row", "invoice:3", func(db *gorm.DB) *gorm.DB { return db.Save(&line{9, new(3), 11}) }},
-	{"upsert: save slice", "invoice:2 invoice:3", func(db *gorm.DB) *gorm.DB { return db.Save([]line{{3, new(3), 0}, {9, new(3), 0}}) }},
+	{"upsert: save a missing row", "invoice:3", func(db *gorm.DB) *gorm.DB { return db.Save(&line{9, ptr(3), 11}) }},
+	{"upsert: save slice", "invoice:2 invoice:3", func(db *gorm.DB) *gorm.DB { return db.Save([]line{{3, ptr(3), 0}, {9, ptr(3), 0}}) }},
 	{"upsert: composite", "stock:1:A%3A1 stock:1:C", func(db *gorm.DB) *gorm.DB { return db.Save([]stock{{1, "A:1", 6}, {1, "C", 6}}) }},
 	{"upsert: some columns", "invoice:2 invoice:3", func(db *gorm.DB) *gorm.DB {
-		return db.Clauses(clause.OnConflict{Columns: byID, DoUpdates: clause.AssignmentColumns([]string{"amount"})}).Create(&line{3, new(3), 1})
+		return db.Clauses(clause.OnConflict{Columns: byID, DoUpdates: clause.AssignmentColumns([]string{"amount"})}).Create(&line{3, ptr(3), 1})
 	}},
 	{"upsert: a fixed value", "invoice:1 invoice:2", func(db *gorm.DB) *gorm.DB {
-		return db.Clauses(clause.OnConflict{Columns: byID, DoUpdates: clause.Assignments(values{"invoice_id": 1})}).Create(&line{3, new(2), 1})
+		return db.Clauses(clause.OnConflict{Columns: byID, DoUpdates: clause.Assignments(values{"invoice_id": 1})}).Create(&line{3, ptr(2), 1})
 	}},
 	{"upsert: do nothing", "invoice:3", func(db *gorm.DB) *gorm.DB {
-		return db.Clauses(clause.OnConflict{DoNothing: true}).Create([]line{{1, new(3), 1}, {9, new(3), 1}})
+		return db.Clauses(clause.OnConflict{DoNothing: true}).Create([]line{{1, ptr(3), 1}, {9, ptr(3), 1}})
 	}},
 
 	{"update by record", "invoice:2", func(db *gorm.DB) *gorm.DB { return db.Model(invoiceNo(2)).Update("status", "paid") }},
@@ -96,11 +97,11 @@ var forms = []form{
 	}},
 	{"update a partial record", "invoice:2", func(db *gorm.DB) *gorm.DB { return db.Model(&line{ID: 3}).Update("amount", gorm.Expr("amount + 1")) }},
 	{"update from NULL", "invoice:3", func(db *gorm.DB) *gorm.DB { return db.Model(&line{ID: 4}).Update("InvoiceID", uint8(3)) }},
-	{"updates struct", "invoice:2 invoice:3", func(db *gorm.DB) *gorm.DB { return db.Model(&line{ID: 3}).Updates(line{InvoiceID: new(3)}) }},
+	{"updates struct", "invoice:2 invoice:3", func(db *gorm.DB) *gorm.DB { return db.Model(&line{ID: 3}).Updates(line{InvoiceID: ptr(3)}) }},
 	{"updates itself", "invoice:2", func(db *gorm.DB) *gorm.DB { return db.Updates(&line{ID: 3, Amount: 1}) }},
 	{"updates another type", "invoice:2 invoice:3", func(db *gorm.DB) *gorm.DB { return db.Model(&line{ID: 3}).Updates(struct{ InvoiceID int }{3}) }},
 	{"updates with Select", "invoice:2", func(db *gorm.DB) *gorm.DB {
-		return db.Model(&line{ID: 3}).Select("amount").Updates(line{InvoiceID: new(3)})
+		return db.Model(&line{ID: 3}).Select("amount").Updates(line{InvoiceID: ptr(3)})
 	}},
 	{"updates with Omit", "invoice:2", func(db *gorm.DB) *gorm.DB {
 		return db.Model(&line{ID: 3}).Omit("invoice_id").Updates(values{"invoice_id": 3, "amount": 1})
@@ -137,7 +138,7 @@ var forms = []form{
 		return outcome(0, db.Model(invoiceNo(1)).Association("Lines").Delete(&line{ID: 2}))
 	}},
 
-	{"generic create", "invoice:3", func(db *gorm.DB) *gorm.DB { return outcome(0, gorm.G[line](db).Create(ctxOf(db), &line{9, new(3), 0})) }},
+	{"generic create", "invoice:3", func(db *gorm.DB) *gorm.DB { return outcome(0, gorm.G[line](db).Create(ctxOf(db), &line{9, ptr(3), 0})) }},
 	{"generic update", "invoice:2", func(db *gorm.DB) *gorm.DB {
 		return outcome(gorm.G[invoice](db).Where("id = ?", 2).Update(ctxOf(db), "status", "paid"))
 	}},
@@ -145,9 +146,18 @@ var forms = []form{
 		return outcome(gorm.G[stock](db).Where("code = ?", "B").Updates(ctxOf(db), stock{Units: 1}))
 	}},
 	{"generic set", "stock:2:B stock:3:B", func(db *gorm.DB) *gorm.DB {
-		return outcome(gorm.G[stock](db).Where("shop = ?", 2).Set(clause.Assignment{Column: clause.Column{Name: "shop"}, Value: 3}).Update(ctxOf(db)))
+		set := genericSet(gorm.G[stock](db).Where("shop = ?", 2))
+		chain := set.Call([]reflect.Value{reflect.ValueOf(clause.Assignment{Column: clause.Column{Name: "shop"}, Value: 3})})[0]
+		return outcome(chain.Interface().(interface {
+			Update(context.Context) (int, error)
+		}).Update(ctxOf(db)))
 	}},
 	{"generic delete", "invoice:1", func(db *gorm.DB) *gorm.DB { return outcome(gorm.G[line](db).Where("amount < ?", 25).Delete(ctxOf(db))) }},
+}
+
+// genericSet finds Set by reflection, as the oldest supported GORM lacks it.
+func genericSet(chain gorm.ChainInterface[stock]) reflect.Value {
+	return reflect.ValueOf(chain).MethodByName("Set")
 }
 
 func TestEveryFormLocksItsNames(t *testing.T) {
@@ -159,6 +169,9 @@ func TestEveryFormLocksItsNames(t *testing.T) {
 			w.sub(f.name, func(w *world) {
 				if strings.HasPrefix(f.name, "upsert") || strings.Contains(f.name, "belongs-to") {
 					w.skipOnBabelfish("has no MERGE")
+				}
+				if f.name == "generic set" && !genericSet(gorm.G[stock](db).Limit(1)).IsValid() {
+					w.Skip("this GORM has no generic Set")
 				}
 				w.seed()
 				seeded, want := w.contents(), strings.Fields(f.locks)
@@ -227,9 +240,9 @@ func TestFormsThatCannotBeLockedSayWhatToWrite(t *testing.T) {
 			"subquery":   w.db.Model(&line{ID: 1}).Update("invoice_id", w.db.Table("invoices").Select("max(id)")),
 			"fraction":   w.db.Model(&line{ID: 1}).Update("invoice_id", 1.5),
 			"other key": w.db.Clauses(clause.OnConflict{Columns: []clause.Column{{Name: "reference"}}, UpdateAll: true}).
-				Create(&payment{ID: 9, InvoiceID: 2, Reference: new("first")}),
+				Create(&payment{ID: 9, InvoiceID: 2, Reference: ptr("first")}),
 			"join":    w.db.Model(&line{}).Clauses(clause.From{Tables: []clause.Table{{Name: "invoices"}}}).Where("invoices.id = invoice_id").Update("amount", 1),
-			"replace": w.db.Clauses(clause.Insert{Modifier: "OR REPLACE"}).Create(&line{1, new(2), 0}),
+			"replace": w.db.Clauses(clause.Insert{Modifier: "OR REPLACE"}).Create(&line{1, ptr(2), 0}),
 		} {
 			assert.ErrorIs(w, result.Error, applock.ErrUnsupported, name)
 			assert.ErrorContains(w, result.Error, "SkipModelLocks", name)

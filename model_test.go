@@ -26,7 +26,7 @@ func TestNamesOf(t *testing.T) {
 	}{
 		{invoiceNo(481), []string{"invoice:481"}},
 		{&invoice{}, nil},
-		{[]line{{InvoiceID: new(2)}, {}, {InvoiceID: new(10)}, {InvoiceID: new(2)}}, []string{"invoice:10", "invoice:2"}},
+		{[]line{{InvoiceID: ptr(2)}, {}, {InvoiceID: ptr(10)}, {InvoiceID: ptr(2)}}, []string{"invoice:10", "invoice:2"}},
 		{payment{TenantID: tenant(7), InvoiceID: 1}, []string{"invoice:1", "tenant:7"}},
 		{&stock{Shop: 1, Code: "e\u0301:%"}, []string{applock.Name("stock", 1, "é:%")}},
 		{&counter{ID: 1}, nil},
@@ -114,7 +114,7 @@ func TestStoredValuesDecideAndNotTheStruct(t *testing.T) {
 		w.createModels()
 		db := w.pool(noWait)
 		release := w.hold(w.rival, "invoice:1")
-		assert.ErrorIs(w, db.Model(&line{1, new(3), 0}).Update("amount", 1).Error, applock.ErrTimeout, "the struct is stale")
+		assert.ErrorIs(w, db.Model(&line{1, ptr(3), 0}).Update("amount", 1).Error, applock.ErrTimeout, "the struct is stale")
 		release()
 		if w.Engine == testdb.MySQL {
 			w.hold(w.rival, "stock:2:B")
@@ -157,7 +157,7 @@ func TestWriteTouchesOnlyTheCheckedRows(t *testing.T) {
 		w.createModels()
 		db := w.db.WithContext(withHook(w.Context(), func(name string, _ *gorm.DB) error {
 			if name == "before" {
-				return w.rival.Create(&line{9, new(3), 10}).Error
+				return w.rival.Create(&line{9, ptr(3), 10}).Error
 			}
 			return nil
 		}))
@@ -169,12 +169,12 @@ func TestUpsertNeverMovesARowItDidNotCheck(t *testing.T) {
 	each(t, func(w *world) {
 		w.createModels()
 		if w.Engine != testdb.SQLite {
-			db := w.db.WithContext(withHook(w.Context(), func(string, *gorm.DB) error { return w.rival.Create(&line{9, new(2), 0}).Error }))
-			assert.ErrorIs(w, db.Save([]line{{9, new(3), 0}}).Error, applock.ErrStaleSnapshot, "a rival inserts the key first")
+			db := w.db.WithContext(withHook(w.Context(), func(string, *gorm.DB) error { return w.rival.Create(&line{9, ptr(2), 0}).Error }))
+			assert.ErrorIs(w, db.Save([]line{{9, ptr(3), 0}}).Error, applock.ErrStaleSnapshot, "a rival inserts the key first")
 		}
 		if seeded := w.contents(); w.Engine != testdb.Postgres {
 			err := w.db.Clauses(clause.OnConflict{DoUpdates: clause.AssignmentColumns([]string{"bill"})}).
-				Create(&payment{ID: 9, InvoiceID: 2, Reference: new("first")}).Error
+				Create(&payment{ID: 9, InvoiceID: 2, Reference: ptr("first")}).Error
 			assert.ErrorIs(w, err, applock.ErrUnsupported, "it matches on another unique key")
 			assert.Equal(w, seeded, w.contents())
 		}
@@ -234,7 +234,7 @@ func TestRandomWritesHoldTheNamesOfTheirRows(t *testing.T) {
 	each(t, func(w *world) {
 		require.NoError(w, w.db.Migrator().CreateTable(&line{}))
 		for id := 1; id <= 8; id++ {
-			require.NoError(w, w.db.Create(&line{id, new(id % 4), 0}).Error)
+			require.NoError(w, w.db.Create(&line{id, ptr(id % 4), 0}).Error)
 		}
 		// parents follows the table. The locks are all that keeps it in step.
 		var parents [9]atomic.Int64

@@ -27,7 +27,7 @@ func TestName(t *testing.T) {
 		"invoice:a%3Ab:481":                        {"a:b", 481},
 		"invoice:100%25::é":                        {status("100%"), "", "e\u0301"},
 		"invoice:-7:18446744073709551615":          {int8(-7), uint64(1<<64 - 1)},
-		"invoice:7:7:x:00ff":                       {new(new(7)), sql.NullInt64{Int64: 7, Valid: true}, &sql.Null[string]{V: "x", Valid: true}, []byte{0, 255}},
+		"invoice:7:7:x:00ff":                       {ptr(ptr(7)), sql.NullInt64{Int64: 7, Valid: true}, &sql.Null[string]{V: "x", Valid: true}, []byte{0, 255}},
 		"invoice" + strings.Repeat(":"+spelled, 4): {id, &id, mssql.UniqueIdentifier(id), uuid.NullUUID{UUID: id, Valid: true}},
 	} {
 		assert.Equal(t, want, applock.Name("invoice", parts...))

@@ -45,7 +45,7 @@ func TestRecordLockReloadsIntoFreshValues(t *testing.T) {
 		lines := []*line{{ID: 3, Amount: -1}, {ID: 4}, {ID: 1}}
 		first := lines[0]
 		require.NoError(w, applock.Wrap(w.db).WithRecordLock(&lines, func(tx *gorm.DB) error {
-			assert.Equal(w, []*line{{3, new(2), 30}, {4, nil, 40}, {1, new(1), 10}}, lines)
+			assert.Equal(w, []*line{{3, ptr(2), 30}, {4, nil, 40}, {1, ptr(1), 10}}, lines)
 			assert.Same(w, first, lines[0])
 			assert.Equal(w, []applock.Mode{applock.Exclusive, applock.Exclusive, applock.NoLock},
 				[]applock.Mode{w.held(tx, "invoice:1"), w.held(tx, "invoice:2"), w.held(tx, "invoice:3")})
@@ -94,7 +94,7 @@ func TestRecordLockIsCurrentInACallersOldSnapshot(t *testing.T) {
 		tx := w.begin(w.db)
 		require.NoError(w, tx.Take(&line{}).Error)
 		require.NoError(w, w.rival.Model(invoiceNo(1)).Update("status", "paid").Error)
-		require.NoError(w, w.rival.Create(&line{9, new(1), 0}).Error)
+		require.NoError(w, w.rival.Create(&line{9, ptr(1), 0}).Error)
 		inv := invoiceNo(1)
 		require.NoError(w, applock.WithRecordLock(tx.Preload("Lines"), inv, nothing))
 		assert.Equal(w, "paid", inv.Status)

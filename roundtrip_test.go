@@ -45,7 +45,7 @@ func TestExtraRoundTrips(t *testing.T) {
 			"scope":          {1 + release, func(db *gorm.DB) *gorm.DB { return scopedIfInstalled(db).Model(&counter{ID: 1}).Update("total", 1) }},
 			"trusted key":    {1 + release, func(db *gorm.DB) *gorm.DB { return db.Model(invoiceNo(1)).Where("status <> 'x'").Update("status", "a") }},
 			"trusted keys":   {1 + release, func(db *gorm.DB) *gorm.DB { return db.Delete(&invoice{}, []int{7, 8, 9}) }},
-			"current values": {2 + release, func(db *gorm.DB) *gorm.DB { amount++; return db.Save(&line{1, new(1), amount}) }},
+			"current values": {2 + release, func(db *gorm.DB) *gorm.DB { amount++; return db.Save(&line{1, ptr(1), amount}) }},
 			"conditional":    {3 + release, func(db *gorm.DB) *gorm.DB { return db.Model(&line{}).Where("amount > ?", 0).Update("amount", 1) }},
 		} {
 			extra := count(func() error { return c.write(w.db).Error }) - count(func() error { return c.write(bare).Error })

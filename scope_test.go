@@ -2,6 +2,7 @@ package applock_test
 
 import (
 	"context"
+	"maps"
 	"runtime"
 	"testing"
 
@@ -134,7 +135,7 @@ func lockedWrites(w *world) []func(db *gorm.DB) error {
 	require.NoError(w, w.db.Migrator().CreateTable(&note{}, &line{}))
 	return []func(db *gorm.DB) error{
 		func(db *gorm.DB) error { return db.Scopes(applock.Lock("invoice:1")).Create(&note{ID: 1}).Error },
-		func(db *gorm.DB) error { return db.Create(&line{ID: 1, InvoiceID: new(1)}).Error },
+		func(db *gorm.DB) error { return db.Create(&line{ID: 1, InvoiceID: ptr(1)}).Error },
 	}
 }
 
@@ -151,15 +152,16 @@ func TestLockedWriteKeepsItsLockToTheOuterCommit(t *testing.T) {
 }
 
 func TestFailingHookLeavesNothing(t *testing.T) {
+	failures := maps.Clone(exits)
+	failures[ending{returned: true}] = func() {}
 	each(t, func(w *world) {
 		writes := lockedWrites(w)
 		for _, config := range configs {
 			db := w.configured(&config)
 			for _, write := range writes {
 				for _, when := range []string{"before", "after"} {
-					for _, fail := range []func(){func() {}, func() { panic(errBoom) }, runtime.Goexit} {
-						inParallel(1, func(int) {
-							defer func() { _ = recover() }()
+					for want, fail := range failures {
+						got := endingOf(func() {
 							assert.ErrorIs(w, write(db.WithContext(withHook(w.Context(), func(name string, _ *gorm.DB) error {
 								if name != when {
 									return nil
@@ -169,6 +171,7 @@ func TestFailingHookLeavesNothing(t *testing.T) {
 								return errBoom
 							}))), errBoom)
 						})
+						assert.Equal(w, want, got)
 						assert.False(w, w.busy("invoice:1"))
 						assert.Zero(w, sqlDB(w, db).Stats().InUse)
 					}

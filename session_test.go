@@ -2,6 +2,7 @@ package applock_test
 
 import (
 	"context"
+	"runtime"
 	"testing"
 	"time"
 
@@ -18,28 +19,34 @@ func idle(context.Context) error { return nil }
 func TestSessionLockSpansTransactionsAndEndsWithFn(t *testing.T) {
 	each(t, func(w *world) {
 		w.createCounter()
-		for name, end := range map[string]func(cancel func()) error{
-			"success":      func(func()) error { return nil },
-			"error":        func(func()) error { return errBoom },
-			"panic":        func(func()) error { panic(errBoom) },
-			"cancellation": func(cancel func()) error { cancel(); return context.Canceled },
+		for name, c := range map[string]struct {
+			end    func(cancel func()) error
+			ending ending
+			err    error
+		}{
+			"success":      {func(func()) error { return nil }, ending{returned: true}, nil},
+			"error":        {func(func()) error { return errBoom }, ending{returned: true}, errBoom},
+			"cancellation": {func(cancel func()) error { cancel(); return context.Canceled }, ending{returned: true}, context.Canceled},
+			"panic":        {func(func()) error { panic(errBoom) }, ending{panicked: errBoom}, nil},
+			"Goexit":       {func(func()) error { runtime.Goexit(); return nil }, ending{}, nil},
 		} {
 			ctx, cancel := context.WithCancel(w.Context())
-			func() {
-				defer func() { _ = recover() }()
-				err := applock.Wrap(w.db).WithContext(ctx).WithSessionLock("job", func(ctx context.Context) error {
-					require.NoError(w, w.db.WithContext(ctx).Transaction(increment))
+			var err error
+			got := endingOf(func() {
+				err = applock.Wrap(w.db).WithContext(ctx).WithSessionLock("job", func(ctx context.Context) error {
+					assert.NoError(w, w.db.WithContext(ctx).Transaction(increment))
 					defer func() { assert.True(w, w.busy("job"), name) }()
 					assert.ErrorIs(w, applock.WithSessionLock(w.rival, "job", idle, applock.Timeout(brief)), applock.ErrTimeout)
-					return end(cancel)
+					return c.end(cancel)
 				})
-				assert.Equal(w, name == "success", err == nil, "%s: %v", name, err)
-			}()
+			})
+			assert.Equal(w, c.ending, got, name)
+			assert.ErrorIs(w, err, c.err, name)
 			cancel()
 			assert.False(w, w.busy("job"), name)
 			assert.Zero(w, sqlDB(w, w.db).Stats().InUse)
 		}
-		assert.Equal(w, 4, w.total())
+		assert.Equal(w, 5, w.total())
 	}, servers...)
 }
 

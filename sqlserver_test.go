@@ -2,7 +2,6 @@ package applock_test
 
 import (
 	"database/sql"
-	"errors"
 	"strconv"
 	"strings"
 	"testing"
@@ -98,8 +97,8 @@ func TestSQLServerRefusals(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			w, peer := scripted(t, map[string]tdspeer.Reply{"sp_getapplock": c.reply})
 			err := applock.WithAppLock(w.db, "a", w.mustNotRun)
-			refusal, ok := errors.AsType[*applock.Error](err)
-			require.True(t, ok, "%v", err)
+			var refusal *applock.Error
+			require.ErrorAs(t, err, &refusal)
 			assert.Equal(t, c.code, refusal.Code)
 			if c.want != nil {
 				assert.ErrorIs(t, err, c.want)

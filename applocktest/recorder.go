@@ -79,7 +79,8 @@ func (r *Recorder) intercept(_ context.Context, locks []applock.Claim) error {
 
 // refusal blames the chosen name. Given a bare error, the plugin would blame the request's first.
 func refusal(claim applock.Claim, err error) error {
-	if _, described := errors.AsType[*applock.Error](err); described {
+	var described *applock.Error
+	if errors.As(err, &described) {
 		return err
 	}
 	code := -999

@@ -30,7 +30,8 @@ func traceWait(ctx context.Context, tracer trace.Tracer, e applock.Event) {
 	if len(e.Locks) > 0 {
 		about = e.Locks[0]
 	}
-	if refusal, ok := errors.AsType[*applock.Error](e.Err); ok {
+	var refusal *applock.Error
+	if errors.As(e.Err, &refusal) {
 		about = applock.Claim{Resource: refusal.Resource, Mode: refusal.Mode}
 		span.SetAttributes(attribute.String("applock.stage", string(refusal.Stage)))
 	}

@@ -121,7 +121,8 @@ func (d *Database) Open(tb testing.TB, opts ...gorm.Option) *gorm.DB {
 	opts = slices.Clone(opts)
 	for i, opt := range opts {
 		if config, ok := opt.(*gorm.Config); ok {
-			opts[i] = new(*config)
+			own := *config
+			opts[i] = &own
 		}
 	}
 	db, err := gorm.Open(d.Dialector(), opts...)

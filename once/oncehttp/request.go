@@ -95,7 +95,8 @@ func readBody(w http.ResponseWriter, r *http.Request, limit int64) ([]byte, erro
 		return nil, nil
 	}
 	body, err := io.ReadAll(http.MaxBytesReader(w, r.Body, limit))
-	if over, ok := errors.AsType[*http.MaxBytesError](err); ok {
+	var over *http.MaxBytesError
+	if errors.As(err, &over) {
 		return nil, tooLarge(over.Limit)
 	} else if err != nil {
 		return nil, &refusal{http.StatusBadRequest, "The request's body could not be read."}

@@ -46,7 +46,8 @@ func WriteError(w http.ResponseWriter, err error) {
 }
 
 func explain(err error) *refusal {
-	if r, ok := errors.AsType[*refusal](err); ok {
+	var r *refusal
+	if errors.As(err, &r) {
 		return r
 	}
 	switch {
