@@ -297,6 +297,7 @@ func (conformance) CallersTransactionKeepsTheLockToItsEnd(w *world) {
 func (conformance) CallersCancelledTransactionFreesTheLock(w *world) {
 	ctx, cancel := context.WithCancel(w.Context())
 	require.NoError(w, applock.Acquire(w.db.WithContext(ctx).Begin(), []string{"a"}))
+	assert.True(w, w.busy("a"))
 	cancel()
 	w.awaitFree("a")
 }

@@ -266,7 +266,7 @@ func (p panicky) Observe(_ context.Context, e applock.Event) {
 func TestPanickingObserverLeavesNothing(t *testing.T) {
 	each(t, func(w *world) {
 		for _, kind := range []applock.EventKind{applock.EventWait, applock.EventResult, applock.EventHold, applock.EventEnd} {
-			assert.Panics(w, func() { _ = applock.WithAppLock(w.db, "a", nothing, applock.Observe(panicky(kind))) })
+			assert.PanicsWithValue(w, errBoom, func() { _ = applock.WithAppLock(w.db, "a", nothing, applock.Observe(panicky(kind))) })
 			assert.NoError(w, applock.WithAppLock(w.db, "a", nothing, noWait))
 			assert.False(w, w.busy("a"))
 		}

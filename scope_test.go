@@ -186,7 +186,7 @@ func TestPanicInAnotherPluginsCallbackIsCleanedUpInTheEnd(t *testing.T) {
 	each(t, func(w *world) {
 		write := lockedWrites(w)[0]
 		require.NoError(w, w.db.Callback().Create().Before("gorm:create").Register("test:panic", func(*gorm.DB) { panic(errBoom) }))
-		assert.Panics(w, func() { _ = write(w.db) })
+		assert.PanicsWithValue(w, errBoom, func() { _ = write(w.db) })
 		w.await("the rollback", func() bool {
 			runtime.GC()
 			return !w.busy("invoice:1")
@@ -261,7 +261,7 @@ func TestPanicFreesALockTakenInGORMsOwnTransaction(t *testing.T) {
 			require.NoError(w, applock.Acquire(tx, []string{"a"}))
 			panic(errBoom)
 		}))
-		assert.Panics(w, func() { db.Create(&note{ID: 1}) })
+		assert.PanicsWithValue(w, errBoom, func() { db.Create(&note{ID: 1}) })
 		assert.False(w, w.busy("a"))
 	})
 }
@@ -269,7 +269,7 @@ func TestPanicFreesALockTakenInGORMsOwnTransaction(t *testing.T) {
 func TestChangedCallbacksNeverTurnLockingOff(t *testing.T) {
 	each(t, func(w *world) {
 		writes := lockedWrites(w)
-		replacement := callbacks.Create(&callbacks.Config{})
+		replacement := callbacks.Create(&callbacks.Config{CreateClauses: []string{"RETURNING"}})
 		for name, change := range map[string]func(db *gorm.DB) error{
 			"begin removed":  func(db *gorm.DB) error { return db.Callback().Create().Remove("gorm:begin_transaction") },
 			"commit removed": func(db *gorm.DB) error { return db.Callback().Create().Remove("gorm:commit_or_rollback_transaction") },

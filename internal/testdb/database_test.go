@@ -73,8 +73,11 @@ func TestDatabaseIsDroppedDespiteAnOpenTransaction(t *testing.T) {
 			mustExec(t, conn, "BEGIN")
 			mustExec(t, conn, "INSERT INTO items VALUES (1)")
 		})
-		_, err := gorm.Open(d.Dialector(), &gorm.Config{Logger: logger.Discard})
+		db, err := gorm.Open(d.Dialector(), &gorm.Config{Logger: logger.Discard})
 		require.ErrorContains(t, err, d.name)
+		if pool, err := db.DB(); err == nil { // an older GORM leaves it open
+			require.NoError(t, pool.Close())
+		}
 	}, Postgres, MySQL)
 }
 
@@ -129,5 +132,6 @@ func TestRestartKeepsOnlyCommittedRows(t *testing.T) {
 func TestBouncedClientsShareASession(t *testing.T) {
 	t.Parallel()
 	d := New(t, Postgres).Bounced(t)
-	require.Equal(t, d.SessionID(t, session(t, d)), d.SessionID(t, session(t, d)))
+	first, second := session(t, d), session(t, d)
+	require.Equal(t, d.SessionID(t, first), d.SessionID(t, second))
 }

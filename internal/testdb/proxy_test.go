@@ -59,6 +59,7 @@ func TestCut(t *testing.T) {
 
 func TestCutIdleNeedsNoTraffic(t *testing.T) {
 	eachProxied(t, func(t *testing.T, direct *Database, _ *sql.Conn, p *Proxy) {
+		require.NotEmpty(t, direct.Sessions(t))
 		p.CutIdle(10 * time.Millisecond)
 		await(t, "the session's end", func() bool { return len(direct.Sessions(t)) == 0 })
 	})

@@ -78,7 +78,8 @@ func (s *server) launch() error { return s.process.start(s.connect) }
 
 func (s *server) connect() error {
 	if s.admin == nil {
-		admin, err := gorm.Open(Dialector(s.engine, s.dsn), &gorm.Config{Logger: logger.Discard})
+		// An older GORM leaves the pool open if its ping fails.
+		admin, err := gorm.Open(Dialector(s.engine, s.dsn), &gorm.Config{Logger: logger.Discard, DisableAutomaticPing: true})
 		if err != nil {
 			return err
 		}
