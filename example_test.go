@@ -7,7 +7,7 @@ import (
 	"log"
 	"time"
 
-	"github.com/libtnb/sqlite"
+	"github.com/glebarez/sqlite"
 	"gorm.io/gorm"
 
 	"github.com/gorm-applock/applock"

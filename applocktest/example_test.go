@@ -6,7 +6,7 @@ import (
 	"slices"
 	"testing"
 
-	"github.com/libtnb/sqlite"
+	"github.com/glebarez/sqlite"
 	"gorm.io/gorm"
 
 	"github.com/gorm-applock/applock"

@@ -5,7 +5,7 @@ import (
 	"fmt"
 	"log"
 
-	"github.com/libtnb/sqlite"
+	"github.com/glebarez/sqlite"
 	"gorm.io/gorm"
 
 	"github.com/gorm-applock/applock"
