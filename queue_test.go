@@ -1,6 +1,7 @@
 package applock_test
 
 import (
+	"context"
 	"errors"
 	"slices"
 	"sync"
@@ -96,14 +97,12 @@ func TestSharersHeldUpByOtherNamesBlockNobody(t *testing.T) {
 		}
 		assert.NoError(w, edit("invoice:9"))
 
-		// Nor once the shared name has been busy and has come free unnoticed.
+		// Nor once the shared name has been busy.
 		releases[2]()
 		require.NoError(w, <-waiters[2])
 		closeMonth := w.hold(w.rival, "tenant:7")
 		late := start(func() error { return edit("invoice:9") })
-		w.await("the refused probe", func() bool {
-			return slices.ContainsFunc(localInfo(w.db, "tenant:7"), func(i applock.LockInfo) bool { return i.Owner == "" })
-		})
+		w.awaitServerWaiters(3)
 		closeMonth()
 		assert.NoError(w, <-late)
 
@@ -113,11 +112,101 @@ func TestSharersHeldUpByOtherNamesBlockNobody(t *testing.T) {
 	})
 }
 
+// Both callers that may wait for "a" at the server hold it already, and wait for other names.
+func TestNameThatComesFreeUnnoticedIsGranted(t *testing.T) {
+	each(t, func(w *world) {
+		w.needsSharedModes()
+		var all sync.WaitGroup
+		var releases []func()
+		for i, name := range []string{"b", "c"} {
+			releases = append(releases, w.hold(w.rival, name))
+			all.Go(func() { assert.NoError(w, applock.WithAppLock(w.db, name, nothing, applock.Also("a", applock.Shared))) })
+			w.awaitServerWaiters(i + 1)
+		}
+		ctx, giveUp := context.WithCancel(w.Context())
+		defer giveUp()
+		exclusive := start(func() error { return applock.WithAppLock(w.rival.WithContext(ctx), "a", w.mustNotRun) })
+		w.awaitServerWaiters(3)
+		late := start(func() error { return applock.WithAppLock(w.db, "a", nothing, applock.Shared) })
+		w.await("the refused probe", func() bool {
+			return slices.ContainsFunc(localInfo(w.db, "a"), func(i applock.LockInfo) bool { return i.Owner == "" })
+		})
+		giveUp()
+		assert.ErrorIs(w, <-exclusive, applock.ErrCanceled)
+		assert.NoError(w, <-late)
+		for _, release := range releases {
+			release()
+		}
+		all.Wait()
+	})
+}
+
+func TestCallersHeldUpByOneNameDoNotBlockAnother(t *testing.T) {
+	each(t, func(w *world) {
+		const waiters = 6
+		// Each runs fn while it holds "a".
+		holders := map[string]func(fn func() error) error{
+			"same pool": func(fn func() error) error {
+				return applock.WithAppLock(w.db, "a", func(*gorm.DB) error { return fn() })
+			},
+			"other pool": func(fn func() error) error {
+				return applock.WithAppLock(w.rival, "a", func(*gorm.DB) error { return fn() })
+			},
+			"session": func(fn func() error) error {
+				return applock.WithSessionLock(w.db, "a", func(context.Context) error { return fn() })
+			},
+		}
+		for holder, holdA := range holders {
+			for _, mode := range []applock.Mode{applock.Exclusive, applock.Shared} {
+				w.sub(holder+"/"+mode.String(), func(w *world) {
+					var all sync.WaitGroup
+					defer all.Wait()
+					assert.NoError(w, holdA(func() error {
+						for range waiters {
+							all.Go(func() {
+								assert.NoError(w, applock.WithAppLock(w.db, "a", nothing, mode, applock.Also("b", applock.Exclusive)))
+							})
+						}
+						w.await("waiters", func() bool {
+							forA := slices.DeleteFunc(localInfo(w.db, "a"), func(i applock.LockInfo) bool { return i.Granted })
+							queuedForB := slices.DeleteFunc(localInfo(w.db, "b"), func(i applock.LockInfo) bool { return i.Owner != "" })
+							return len(forA)+len(queuedForB) == waiters
+						})
+						return errors.Join(
+							applock.WithAppLock(w.db, "b", nothing, applock.Timeout(patience/4)),
+							applock.WithAppLock(w.db, "b", nothing, noWait),
+							applock.WithAppLocks(w.db, []string{"a:free", "b", "c"}, nothing, applock.Timeout(patience/4)),
+						)
+					}))
+				})
+			}
+		}
+	}, servers...)
+}
+
+func TestSharedCallerPassesExclusiveOnesHeldUpByOtherNames(t *testing.T) {
+	each(t, func(w *world) {
+		w.needsSharedModes()
+		releases := []func(){w.hold(w.db, "z", applock.Shared)}
+		var all sync.WaitGroup
+		for _, name := range numbered(4) {
+			releases = append(releases, w.hold(w.rival, name))
+			all.Go(func() { assert.NoError(w, applock.WithAppLocks(w.db, []string{name, "z"}, nothing)) })
+		}
+		w.awaitWaiters(w.db, "z", 4)
+		assert.NoError(w, applock.WithAppLock(w.db, "z", nothing, applock.Shared, applock.Timeout(patience/4)))
+		for _, release := range releases {
+			release()
+		}
+		all.Wait()
+	})
+}
+
 func TestErrorNamesTheStage(t *testing.T) {
 	each(t, func(w *world) {
 		stage := func(name string) applock.Stage {
-			refusal, ok := errors.AsType[*applock.Error](applock.WithAppLock(w.db, name, w.mustNotRun, applock.Timeout(brief)))
-			require.True(w, ok)
+			var refusal *applock.Error
+			require.ErrorAs(w, applock.WithAppLock(w.db, name, w.mustNotRun, applock.Timeout(brief)), &refusal)
 			assert.ErrorIs(w, refusal, applock.ErrTimeout)
 			assert.Equal(w, name, refusal.Resource)
 			return refusal.Stage

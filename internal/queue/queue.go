@@ -1,11 +1,13 @@
 // Package queue keeps callers that wait for a busy name out of the connection
 // pool. It only admits: the database alone grants.
 //
-// A caller takes a slot for each of its names, in order. Of the callers that are
-// admitted for a name but not yet granted, at most two may wait for it at the
-// server. Further callers in a compatible mode are admitted to probe, that is to
-// ask without waiting, because the first two may be held up by other names. Once
-// a probe is refused, the name counts as busy and later callers stay here.
+// A request joins the line for each of its names, in order. At most two requests
+// of a line may wait for its name at the server. Others can be admitted to probe,
+// that is, to ask for the name without waiting. After a refusal they queue again.
+//
+// The queue cannot see which name holds a request up at the server. So it keeps a
+// caller queued for good only behind a holder, or behind a request that is known to
+// have reached the name. Any other line that stands still sends probes.
 package queue
 
 import (
@@ -21,8 +23,9 @@ type Queue struct {
 	effective func(lock.Mode) lock.Mode
 	serial    bool
 
-	mu    sync.Mutex
-	lines map[lock.Key]*line
+	mu       sync.Mutex
+	lines    map[lock.Key]*line
+	arrivals uint64
 }
 
 // New returns a queue for an engine that takes the effective mode for each
@@ -32,72 +35,119 @@ func New(effective func(lock.Mode) lock.Mode, serial bool) *Queue {
 	return &Queue{effective: effective, serial: serial, lines: map[lock.Key]*line{}}
 }
 
-// Ticket is one request's slots. A nil ticket has none.
+// Ticket is one request's entries in the queue. A nil ticket has none.
 type Ticket struct {
-	queue *Queue
-	slots []slot
+	queue   *Queue
+	entries []entry
+	queued  bool
 }
 
 // Blocked names the lock, by its index, for which Enter gave up.
 type Blocked struct{ At int }
 
-// Enter takes a slot for each of the sorted locks, and sets NoWait on those that
-// it admits only to probe. It gives up after wait, or when ctx ends. With no wait
-// it gives up only on a name that a caller in this queue holds.
+// Enter waits until the request is admitted for each of the sorted locks, and sets
+// NoWait on those that it may only probe. It gives up after wait, or when ctx ends.
+// With no wait it gives up only on a name that a caller in this queue holds.
 func (q *Queue) Enter(ctx context.Context, locks []lock.Lock, wait time.Duration) (*Ticket, *Blocked) {
-	return q.enter(ctx, locks, wait, -1)
-}
-
-// Requeue gives up t's slots after its probe of locks[refused] failed, and
-// enters again, this time to wait for that name.
-func (t *Ticket) Requeue(ctx context.Context, locks []lock.Lock, wait time.Duration, refused int) (*Ticket, *Blocked) {
-	q := t.queue
-	q.mu.Lock()
-	t.slots[refused].line.markBusy(&q.mu)
-	q.mu.Unlock()
-	t.Leave()
-	return q.enter(ctx, locks, wait, refused)
-}
-
-func (q *Queue) enter(ctx context.Context, locks []lock.Lock, wait time.Duration, refused int) (*Ticket, *Blocked) {
 	if q.serial {
 		locks = []lock.Lock{{}}
 	}
-	t := &Ticket{queue: q, slots: make([]slot, len(locks))}
-	var expired <-chan time.Time
-	start := time.Now()
+	t := &Ticket{queue: q, entries: make([]entry, len(locks))}
+	now := time.Now()
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	q.arrivals++
 	for i, l := range locks {
-		s := &t.slots[i]
-		*s = slot{mode: q.effective(l.Mode), since: start, sole: len(locks) == 1, refused: i == refused}
-		if !q.join(s, l.Key, wait != 0) {
-			if expired == nil && wait != lock.Forever {
-				expired = time.After(wait - time.Since(start))
-			}
-			select {
-			case <-s.admitted:
-			case <-expired:
-				t.Leave()
-				return nil, &Blocked{At: i}
-			case <-ctx.Done():
-				t.Leave()
-				return nil, &Blocked{At: i}
-			}
+		t.entries[i] = entry{mode: q.effective(l.Mode), since: now, arrival: q.arrivals, first: i == 0, only: len(locks) == 1}
+	}
+	return t.advance(ctx, locks, wait, 0)
+}
+
+// Requeue is Enter again, after the probe of locks[refused] failed. The request keeps
+// its turn for that name and the earlier ones.
+func (t *Ticket) Requeue(ctx context.Context, locks []lock.Lock, wait time.Duration, refused int) (*Ticket, *Blocked) {
+	t.queue.mu.Lock()
+	defer t.queue.mu.Unlock()
+	t.leave(refused + 1)
+	e := &t.entries[refused]
+	e.refused, e.line.busy = true, true
+	if e.state != waiting { // else it got a place at the server in the meantime
+		e.line.move(e, queued)
+	}
+	e.line.admit()
+	return t.advance(ctx, locks, wait, refused)
+}
+
+// advance takes t through the lines of locks[from:]. The caller holds the queue's mutex.
+func (t *Ticket) advance(ctx context.Context, locks []lock.Lock, wait time.Duration, from int) (*Ticket, *Blocked) {
+	start := time.Now()
+	for i := from; i < len(locks); i++ {
+		e := &t.entries[i]
+		if e.state == outside && !t.queue.join(ctx, e, locks[i].Key, wait) || !t.await(ctx, e, start, wait) {
+			t.leave(0)
+			return nil, &Blocked{At: i}
 		}
-		locks[i].NoWait = s.state == probing
+	}
+	for i := range locks {
+		locks[i].NoWait = t.entries[i].state != waiting
 	}
 	return t, nil
 }
 
-// join puts s in the line for key, and reports whether it was admitted at once.
-func (q *Queue) join(s *slot, key lock.Key, willWait bool) bool {
-	q.mu.Lock()
-	defer q.mu.Unlock()
+// await reports whether e is admitted in time. It unlocks the queue's mutex while it waits.
+func (t *Ticket) await(ctx context.Context, e *entry, start time.Time, wait time.Duration) bool {
+	if e.state != queued {
+		return true
+	}
+	t.queued = true
+	t.queue.mu.Unlock()
+	defer t.queue.mu.Lock()
+	var expired <-chan time.Time
+	if wait != lock.Forever {
+		expired = time.After(wait - time.Since(start))
+	}
+	select {
+	case <-e.admitted:
+		return true
+	case <-expired:
+	case <-ctx.Done():
+	}
+	return false
+}
+
+// join puts e in the line for key. It reports false if e would have to wait and may not.
+func (q *Queue) join(ctx context.Context, e *entry, key lock.Key, wait time.Duration) bool {
 	l := q.lines[key]
 	if l == nil {
-		l = &line{key: key, serial: q.serial}
+		l = &line{key: key, serial: q.serial, mu: &q.mu}
 		q.lines[key] = l
 	}
-	return l.join(s, willWait)
+	e.line = l
+	l.entries++
+	switch {
+	case wait == 0 && !l.granted.allow(e.mode):
+		return false
+	case wait == 0 && q.serial:
+		l.move(e, probing)
+	case wait == 0:
+		l.move(e, trying)
+	case l.queued.modes()&behind(e.mode) == 0:
+		l.move(e, l.admission(e))
+	default:
+		l.move(e, queued)
+	}
+	if e.state == queued && !e.refused && endsSoon(ctx, wait) {
+		l.probe()
+	}
+	l.schedule(false)
+	return true
+}
+
+// endsSoon reports whether a caller may give up before its line's next probe is answered.
+func endsSoon(ctx context.Context, wait time.Duration) bool {
+	const soon = 2 * probeInterval
+	deadline, ok := ctx.Deadline()
+	return wait != lock.Forever && wait < soon || ok && time.Until(deadline) < soon
 }
 
 // Granted tells the queue that the server granted all of t's locks. Nobody
@@ -109,36 +159,40 @@ func (t *Ticket) Granted(lasting bool) {
 	}
 	t.queue.mu.Lock()
 	defer t.queue.mu.Unlock()
-	for i := range t.slots {
-		t.slots[i].lasting = lasting
-		t.slots[i].line.grant(&t.slots[i])
+	for i := range t.entries {
+		e := &t.entries[i]
+		e.lasting, e.line.busy = lasting, false
+		e.line.move(e, granted)
+		e.line.admit()
 	}
 }
 
-// Queued reports whether t had to wait for a slot.
-func (t *Ticket) Queued() bool {
-	if t == nil {
-		return false
-	}
-	for i := range t.slots {
-		if t.slots[i].admitted != nil {
-			return true
-		}
-	}
-	return false
-}
+// Queued reports whether t had to wait in the queue.
+func (t *Ticket) Queued() bool { return t != nil && t.queued }
 
-// Leave gives up t's slots. Later calls do nothing.
+// Leave removes t from the queue. Later calls do nothing.
 func (t *Ticket) Leave() {
 	if t == nil {
 		return
 	}
-	q := t.queue
-	q.mu.Lock()
-	defer q.mu.Unlock()
-	for i := range t.slots {
-		if l := t.slots[i].line; l != nil && l.leave(&t.slots[i]) {
-			delete(q.lines, l.key)
+	t.queue.mu.Lock()
+	defer t.queue.mu.Unlock()
+	t.leave(0)
+}
+
+// leave removes t.entries[from:] from their lines.
+func (t *Ticket) leave(from int) {
+	for i := from; i < len(t.entries); i++ {
+		e := &t.entries[i]
+		l := e.line
+		if l == nil {
+			continue
+		}
+		l.move(e, outside)
+		e.line = nil
+		l.admit()
+		if l.entries--; l.entries == 0 {
+			delete(t.queue.lines, l.key)
 		}
 	}
 }
@@ -158,9 +212,9 @@ func (q *Queue) Waiters(key lock.Key) []Waiter {
 	defer q.mu.Unlock()
 	var waiters []Waiter
 	if l := q.lines[key]; l != nil {
-		for e := l.queued.Front(); e != nil; e = e.Next() {
-			s := e.Value.(*slot)
-			waiters = append(waiters, Waiter{Mode: s.mode, Since: s.since})
+		for element := l.queue.Front(); element != nil; element = element.Next() {
+			e := element.Value.(*entry)
+			waiters = append(waiters, Waiter{Mode: e.mode, Since: e.since})
 		}
 	}
 	return waiters
