@@ -128,7 +128,9 @@ func TestRowThatMovesDuringTheWaitIsFollowed(t *testing.T) {
 		w.createModels()
 		for _, inTransaction := range []bool{false, true} {
 			w.seed()
+			hooks := 0
 			db := w.db.WithContext(withHook(w.Context(), func(_ string, tx *gorm.DB) error {
+				hooks++
 				assert.Equal(w, applock.Exclusive, w.held(tx, "invoice:3"))
 				var moved line
 				assert.NoError(w, tx.Take(&moved, 1).Error)
@@ -148,6 +150,7 @@ func TestRowThatMovesDuringTheWaitIsFollowed(t *testing.T) {
 				return tx.Model(&line{ID: 1}).Update("invoice_id", 3).Error
 			}))
 			require.NoError(w, <-waiter)
+			assert.Equal(w, 2, hooks)
 		}
 	}, servers...)
 }
@@ -162,6 +165,7 @@ func TestWriteTouchesOnlyTheCheckedRows(t *testing.T) {
 			return nil
 		}))
 		assert.EqualValues(w, 1, db.Model(&line{}).Where("amount = 10").Update("amount", 11).RowsAffected)
+		assert.NoError(w, w.rival.Take(&line{}, "id = 9 AND amount = 10").Error)
 	}, testdb.Postgres)
 }
 
@@ -190,8 +194,9 @@ func TestHooksMayChangeValuesAndConditions(t *testing.T) {
 				stmt.AddClause(clause.Where{Exprs: []clause.Expression{clause.Or(gorm.Expr("id = 3"))}})
 			},
 		} {
+			hooks := 0
 			db := w.db.WithContext(withHook(w.Context(), func(name string, tx *gorm.DB) error {
-				if name == "before" {
+				if hooks++; name == "before" {
 					assert.True(w, tx.Statement.Changed("Amount"), "planning leaves the model alone")
 					change(tx.Statement)
 				} else {
@@ -200,6 +205,7 @@ func TestHooksMayChangeValuesAndConditions(t *testing.T) {
 				return nil
 			}))
 			require.NoError(w, db.Model(&line{}).Where("id = 1").Update("amount", 1).Error)
+			assert.Equal(w, 2, hooks)
 		}
 	})
 }
@@ -296,7 +302,7 @@ func TestModelWithoutLocksPaysAlmostNothing(t *testing.T) {
 			allocations := func(db *gorm.DB) float64 {
 				runs := make([]float64, 7)
 				for i := range runs {
-					runs[i] = testing.AllocsPerRun(50, func() { db.Model(&counter{ID: 1}).Update("total", 1) })
+					runs[i] = testing.AllocsPerRun(50, func() { require.NoError(t, db.Model(&counter{ID: 1}).Update("total", 1).Error) })
 				}
 				return slices.Min(runs)
 			}
