@@ -6,6 +6,7 @@ import (
 	"gorm.io/gorm"
 
 	"github.com/gorm-applock/applock/internal/engine"
+	"github.com/gorm-applock/applock/internal/gormx"
 	"github.com/gorm-applock/applock/internal/lock"
 )
 
@@ -100,7 +101,7 @@ func oneLock(tx *gorm.DB, resource string, opts []Option) (*request, lock.Lock, 
 	case r.joined == nil:
 		err = ErrNoTransaction
 	default:
-		err = checkOpen(r.joined)
+		err = gormx.CheckTx(r.joined)
 	}
 	return r, r.named[0], err
 }

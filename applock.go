@@ -5,6 +5,9 @@ import (
 	"fmt"
 
 	"gorm.io/gorm"
+
+	"github.com/gorm-applock/applock/internal/gormx"
+	"github.com/gorm-applock/applock/internal/lock"
 )
 
 // WithAppLock runs fn in a transaction that holds the lock on resource.
@@ -51,7 +54,7 @@ func callOn(db *gorm.DB, resources []string, opts []Option) (*gorm.DB, *request,
 	if _, err := pluginOf(db); err != nil {
 		return nil, nil, nil, err
 	}
-	db = onSource(db)
+	db = gormx.OnSource(db)
 	r, err := requestFor(db, resources, opts)
 	if err != nil {
 		return nil, nil, nil, err
@@ -86,7 +89,7 @@ func (r *request) run(enter func() (*transaction, error), body func(*transaction
 				}
 			}
 			if r.ctx.Err() != nil {
-				return canceled(r.ctx)
+				return lock.Canceled(r.ctx)
 			}
 			return t.verify()
 		}

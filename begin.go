@@ -8,6 +8,7 @@ import (
 	"gorm.io/gorm"
 
 	"github.com/gorm-applock/applock/internal/engine"
+	"github.com/gorm-applock/applock/internal/gormx"
 )
 
 // begin starts a transaction that holds the request's locks, or leaves nothing behind.
@@ -67,7 +68,7 @@ func (t *transaction) open(ctx context.Context, r *request, beginner gorm.ConnPo
 	txCtx, t.interrupt = context.WithCancel(context.WithoutCancel(r.ctx))
 	detach := context.AfterFunc(ctx, t.interrupt)
 	begin := func() (err error) {
-		t.tx, err = beginOn(txCtx, beginner, &sql.TxOptions{Isolation: r.isolation})
+		t.tx, err = gormx.Begin(txCtx, beginner, &sql.TxOptions{Isolation: r.isolation})
 		return err
 	}
 	if t.conn == nil {
@@ -79,27 +80,6 @@ func (t *transaction) open(ctx context.Context, r *request, beginner gorm.ConnPo
 		return answer, r.failure(ctx, StageServer, err)
 	}
 	return answer, nil
-}
-
-func beginOn(ctx context.Context, source gorm.ConnPool, opts *sql.TxOptions) (gorm.Tx, error) {
-	switch beginner := source.(type) {
-	case gorm.TxBeginner:
-		tx, err := beginner.BeginTx(ctx, opts)
-		if err != nil {
-			return nil, err
-		}
-		return tx, nil
-	case gorm.ConnPoolBeginner:
-		begun, err := beginner.BeginTx(ctx, opts)
-		if err != nil {
-			return nil, err
-		}
-		begun, _ = unwrap(begun)
-		if tx, ok := begun.(gorm.Tx); ok {
-			return tx, nil
-		}
-	}
-	return nil, fmt.Errorf("%w: the pool is a %T, which begins no gorm.Tx", ErrUnsupported, source)
 }
 
 func errUnseenEnd(source gorm.ConnPool) error {

@@ -8,6 +8,7 @@ import (
 	"gorm.io/gorm/clause"
 
 	"github.com/gorm-applock/applock/internal/engine"
+	"github.com/gorm-applock/applock/internal/gormx"
 	"github.com/gorm-applock/applock/internal/model"
 )
 
@@ -172,7 +173,7 @@ func (p *Plugin) reading(db *gorm.DB) {
 		if db.Error == nil {
 			_ = db.AddError(p.lockRead(db, present))
 		}
-		failRow(db)
+		gormx.FailRow(db)
 	}
 	if _, current := db.Get(currentReadsKey); current {
 		db.Statement.AddClauseIfNotExists(clause.Locking{Strength: clause.LockingStrengthShare})

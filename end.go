@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/gorm-applock/applock/internal/engine"
+	"github.com/gorm-applock/applock/internal/lock"
 )
 
 var errNoAnswer = fmt.Errorf("the server did not answer within %s", cleanupTimeout)
@@ -16,7 +17,7 @@ var errNoAnswer = fmt.Errorf("the server did not answer within %s", cleanupTimeo
 func (t *transaction) commit() error {
 	err := t.verify()
 	if err == nil && t.ctx.Err() != nil {
-		err = canceled(t.ctx)
+		err = lock.Canceled(t.ctx)
 	}
 	if err != nil {
 		t.rollback()
@@ -34,7 +35,7 @@ func (t *transaction) commit() error {
 	case err == nil || t.pool.engine.CommitRefused(err):
 		return err
 	default:
-		return because(ErrCommitUnknown, err)
+		return lock.Wrap(ErrCommitUnknown, err)
 	}
 }
 

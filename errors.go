@@ -12,35 +12,35 @@ import (
 var (
 	// ErrTimeout means that a lock was not granted within [Timeout] (code -1). A
 	// caller's transaction is still usable.
-	ErrTimeout = errors.New("applock: timed out")
+	ErrTimeout = lock.ErrTimeout
 	// ErrCanceled means that the context ended or the server cancelled the request
 	// (code -2). The error also matches the context's.
-	ErrCanceled = errors.New("applock: canceled")
+	ErrCanceled = lock.ErrCanceled
 	// ErrDeadlock means that the request was a deadlock's victim (code -3). The owner
 	// of the transaction must roll it back.
-	ErrDeadlock = errors.New("applock: deadlock")
+	ErrDeadlock = lock.ErrDeadlock
 	// ErrInvalid means a bad name, option or template (code -999).
 	ErrInvalid = lock.ErrInvalid
 	// ErrNoTransaction means that the call needs an open transaction.
-	ErrNoTransaction = errors.New("applock: no open transaction")
+	ErrNoTransaction = lock.ErrNoTransaction
 	// ErrNotInstalled means that the plugin is not registered on the *gorm.DB.
 	ErrNotInstalled = errors.New("applock: the plugin is not installed; call db.Use(applock.New())")
 	// ErrNotHeld means that [Release] found no [Acquire] to undo.
-	ErrNotHeld = errors.New("applock: lock not held")
+	ErrNotHeld = lock.ErrNotHeld
 	// ErrUnsupported means that the contract cannot be kept for this engine or statement.
 	ErrUnsupported = lock.ErrUnsupported
 	// ErrStaleSnapshot means that the transaction would not read what the previous
 	// holder committed.
 	ErrStaleSnapshot = lock.ErrStaleSnapshot
 	// ErrLockOrder means that [StrictOrder] refused a request.
-	ErrLockOrder = errors.New("applock: lock out of order")
+	ErrLockOrder = lock.ErrLockOrder
 	// ErrTooManyLocks means that a request would go past [MaxLocks].
 	ErrTooManyLocks = lock.ErrTooManyLocks
 	// ErrLockLost means that a session lock could no longer be shown to be held.
-	ErrLockLost = errors.New("applock: lock lost")
+	ErrLockLost = lock.ErrLockLost
 	// ErrCommitUnknown means that COMMIT got no answer, so the transaction may or may
 	// not have committed. It is never retried.
-	ErrCommitUnknown = errors.New("applock: no answer to COMMIT")
+	ErrCommitUnknown = lock.ErrCommitUnknown
 )
 
 // Stage is where a request was waiting when it failed.
@@ -75,11 +75,3 @@ func (e *Error) Error() string {
 
 // Unwrap returns e.Err.
 func (e *Error) Unwrap() error { return e.Err }
-
-// because returns an error that matches kind and, if there is one, cause.
-func because(kind, cause error) error {
-	if cause == nil {
-		return kind
-	}
-	return fmt.Errorf("%w: %w", kind, cause)
-}

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/gorm-applock/applock/internal/engine"
+	"github.com/gorm-applock/applock/internal/lock"
 	"github.com/gorm-applock/applock/internal/model"
 )
 
@@ -23,7 +24,7 @@ func (l *rowLocks) guess() ([]model.Row, error) {
 		return l.plan.Presumed, nil
 	}
 	if l.ctx.Err() != nil {
-		return nil, canceled(l.ctx)
+		return nil, lock.Canceled(l.ctx)
 	}
 	lookup, err := l.plan.Lookup(l.maxLocks)
 	if err != nil {

@@ -9,6 +9,7 @@ import (
 
 	"gorm.io/gorm"
 
+	"github.com/gorm-applock/applock/internal/gormx"
 	"github.com/gorm-applock/applock/internal/lock"
 )
 
@@ -42,7 +43,7 @@ func Inspect(db *gorm.DB, resources ...string) ([]LockInfo, error) {
 	if _, err := pluginOf(db); err != nil {
 		return nil, err
 	}
-	r, err := requestFor(onSource(db), resources, nil)
+	r, err := requestFor(gormx.OnSource(db), resources, nil)
 	if err != nil {
 		return nil, err
 	}
@@ -81,7 +82,7 @@ func (r *request) inspectLocal(key lock.Key) []LockInfo {
 	var infos []LockInfo
 	for owner, known := range r.plugin.holders.Range {
 		h, _ := known.(*holder)
-		if t, ok := known.(*transaction); ok && checkOpen(owner.(gorm.Tx)) == nil {
+		if t, ok := known.(*transaction); ok && gormx.CheckTx(owner.(gorm.Tx)) == nil {
 			h = &t.holder
 		}
 		if h != nil && h.pool == r.pool {

@@ -1,14 +1,13 @@
 package applock
 
 import (
-	"context"
 	"database/sql"
-	"errors"
 	"fmt"
 	"strconv"
 	"time"
 
-	"gorm.io/gorm"
+	"github.com/gorm-applock/applock/internal/gormx"
+	"github.com/gorm-applock/applock/internal/lock"
 )
 
 // join returns the record of the caller's transaction, and makes one if it has none.
@@ -17,10 +16,10 @@ func (r *request) join() (*transaction, error) {
 		if err := t.verify(); err != nil {
 			return nil, err
 		}
-		return t, checkOpen(t.tx)
+		return t, gormx.CheckTx(t.tx)
 	}
 	watched, isWatched := r.joined.(*watchedTx)
-	if err := checkOpen(r.joined); err != nil {
+	if err := gormx.CheckTx(r.joined); err != nil {
 		return nil, err
 	} else if r.traits.OutlivesTransaction && !isWatched {
 		return nil, errUnseenEnd(r.joined)
@@ -39,25 +38,16 @@ func (r *request) join() (*transaction, error) {
 	}
 	if watched.locked.Store(t); watched.ending.Load() {
 		r.plugin.holders.Delete(t.tx)
-		return nil, because(ErrNoTransaction, sql.ErrTxDone)
+		return nil, lock.Wrap(ErrNoTransaction, sql.ErrTxDone)
 	}
 	return t, nil
-}
-
-// checkOpen asks database/sql, and not the server, whether tx has ended: every method
-// of an ended transaction fails with ErrTxDone, and this one sends nothing.
-func checkOpen(tx gorm.Tx) error {
-	if err := tx.StmtContext(context.Background(), new(sql.Stmt)).Close(); errors.Is(err, sql.ErrTxDone) {
-		return because(ErrNoTransaction, err)
-	}
-	return nil
 }
 
 // pollForEnd forgets a caller's transaction once it has ended. The server frees its
 // locks; nothing but the plugin's own records waits for this.
 func (t *transaction) pollForEnd(since time.Time) {
 	time.AfterFunc(min(max(time.Since(since)/16, time.Millisecond), time.Second), func() {
-		if checkOpen(t.tx) == nil {
+		if gormx.CheckTx(t.tx) == nil {
 			t.pollForEnd(since)
 		} else {
 			t.finish(nil)

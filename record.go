@@ -6,6 +6,7 @@ import (
 
 	"gorm.io/gorm"
 
+	"github.com/gorm-applock/applock/internal/gormx"
 	"github.com/gorm-applock/applock/internal/lock"
 )
 
@@ -34,7 +35,7 @@ func WithRecordLock(db *gorm.DB, record any, fn func(tx *gorm.DB) error, opts ..
 		return errNilFunc
 	}
 	// The model decides the table and, with dbresolver, the source.
-	db, r, cancel, err := callOn(withScopesRun(db.Scopes().Session(&gorm.Session{}).Model(record)), nil, opts)
+	db, r, cancel, err := callOn(gormx.RunScopes(db.Scopes().Session(&gorm.Session{}).Model(record)), nil, opts)
 	if err != nil {
 		return err
 	}
@@ -70,14 +71,4 @@ func WithRecordLock(db *gorm.DB, record any, fn func(tx *gorm.DB) error, opts ..
 		// A new statement, so that even a handle derived from this one has no conditions.
 		return fn(tx.Session(&gorm.Session{NewDB: true, Initialized: true}).Session(&gorm.Session{}))
 	})
-}
-
-// withScopesRun runs db's scopes now, as they may choose the table or add a Lock. Migrator is the
-// one call that runs them and no statement.
-func withScopesRun(db *gorm.DB) *gorm.DB {
-	db.Scopes(func(scoped *gorm.DB) *gorm.DB {
-		db = scoped.Scopes()
-		return db
-	}).Migrator()
-	return db
 }

@@ -161,19 +161,19 @@ func (r *request) refusal(stage Stage, answer engine.Answer) *Error {
 	}
 	switch cause := answer.Cause; {
 	case answer.Code == engine.Deadlock:
-		e.Err = because(ErrDeadlock, cause)
+		e.Err = lock.Wrap(ErrDeadlock, cause)
 	case r.ctx.Err() != nil:
-		e.Code, e.Err = int(engine.Canceled), canceled(r.ctx)
+		e.Code, e.Err = int(engine.Canceled), lock.Canceled(r.ctx)
 	case answer.Code == engine.TimedOut && r.endsWithContext && stage == StageServer:
-		e.Code, e.Err = int(engine.Canceled), because(ErrCanceled, context.DeadlineExceeded)
+		e.Code, e.Err = int(engine.Canceled), lock.Wrap(ErrCanceled, context.DeadlineExceeded)
 	case answer.Code == engine.TimedOut:
-		e.Err = because(ErrTimeout, cause)
+		e.Err = lock.Wrap(ErrTimeout, cause)
 	case answer.Code == engine.Canceled:
-		e.Err = because(ErrCanceled, cause)
+		e.Err = lock.Wrap(ErrCanceled, cause)
 	case errors.Is(cause, ErrStaleSnapshot) || errors.Is(cause, ErrUnsupported):
 		e.Err = cause
 	default:
-		e.Err = because(ErrInvalid, cause)
+		e.Err = lock.Wrap(ErrInvalid, cause)
 	}
 	return e
 }
@@ -187,12 +187,4 @@ func (r *request) failure(ctx context.Context, stage Stage, err error) error {
 	e := r.refusal(stage, engine.Answer{Code: engine.Invalid})
 	e.Err = fmt.Errorf("applock: lock request failed: %w", err)
 	return e
-}
-
-// canceled is the error for a context that has ended.
-func canceled(ctx context.Context) error {
-	if cause := context.Cause(ctx); !errors.Is(cause, ctx.Err()) {
-		return because(ErrCanceled, because(ctx.Err(), cause))
-	}
-	return because(ErrCanceled, context.Cause(ctx))
 }

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/gorm-applock/applock/internal/engine"
+	"github.com/gorm-applock/applock/internal/lock"
 )
 
 const (
@@ -28,7 +29,7 @@ func (r *request) retrying(try func() error) error {
 		case <-time.After(backoff/2 + rand.N(backoff/2)):
 			backoff = min(2*backoff, maxBackoff)
 		case <-r.ctx.Done():
-			return because(canceled(r.ctx), err)
+			return lock.Wrap(lock.Canceled(r.ctx), err)
 		}
 	}
 }

@@ -8,6 +8,7 @@ import (
 	"gorm.io/gorm"
 
 	"github.com/gorm-applock/applock/internal/engine"
+	"github.com/gorm-applock/applock/internal/gormx"
 	"github.com/gorm-applock/applock/internal/queue"
 )
 
@@ -40,7 +41,7 @@ type route struct {
 
 func (p *Plugin) routeOf(db *gorm.DB) (route, error) {
 	var r route
-	r.source, r.prepared = unwrap(db.Statement.ConnPool)
+	r.source, r.prepared = gormx.Unwrap(db.Statement.ConnPool)
 	if _, inTransaction := r.source.(gorm.TxCommitter); inTransaction {
 		var ok bool
 		if r.joined, ok = r.source.(gorm.Tx); !ok {
@@ -48,15 +49,7 @@ func (p *Plugin) routeOf(db *gorm.DB) (route, error) {
 		}
 	}
 
-	key := poolKey{dialect: db.Name()}
-	switch source := r.source.(type) {
-	case *sql.DB:
-		key.db = source
-	case *sql.Conn:
-		key.db, _ = (&gorm.DB{Config: db.Config}).DB()
-	default:
-		key.db, _ = (&gorm.DB{Config: db.Config, Statement: &gorm.Statement{ConnPool: source}}).DB()
-	}
+	key := poolKey{gormx.SQLDB(db.Config, r.source), db.Name()}
 	known, ok := p.pools.Load(key)
 	if !ok {
 		e, err := engine.New(key.dialect)
@@ -67,39 +60,4 @@ func (p *Plugin) routeOf(db *gorm.DB) (route, error) {
 	}
 	r.pool = known.(*pool)
 	return r, nil
-}
-
-// unwrap strips the wrappers of PrepareStmt, which stack, and the plugin's own.
-func unwrap(source gorm.ConnPool) (_ gorm.ConnPool, prepared *gorm.PreparedStmtDB) {
-	for {
-		switch wrapper := source.(type) {
-		case *gorm.PreparedStmtDB:
-			source, prepared = wrapper.ConnPool, wrapper
-		case *gorm.PreparedStmtTX:
-			source, prepared = wrapper.Tx, wrapper.PreparedStmtDB
-		case watchedPool:
-			return wrapper.DB, prepared
-		default:
-			return source, prepared
-		}
-	}
-}
-
-// onSource returns a copy of db, with its conditions, that is routed as a write would
-// be. dbresolver leaves a transaction on the default pool, or even on a replica.
-func onSource(db *gorm.DB) *gorm.DB {
-	// Scopes drops the conditions that db would not pass on, as those of a hook's handle. It
-	// copies the statement, except that of a chain; a Context copies that.
-	session := gorm.Session{}
-	instance := db.Scopes()
-	if instance == db {
-		session.Context = db.Statement.Context
-	}
-	db = instance.Session(&session)
-	if resolve := db.Callback().Create().Get("gorm:db_resolver"); resolve != nil {
-		if _, pinned := db.Statement.ConnPool.(*sql.Conn); !pinned {
-			resolve(db)
-		}
-	}
-	return db
 }

@@ -129,7 +129,7 @@ func (l *rowLocks) check(t *transaction, pin bool) (err error) {
 		// A locking read still takes its subqueries from the snapshot, unlike the write. The
 		// guess was current, so its rows stay in.
 		if l.blind {
-			return because(ErrStaleSnapshot, errStaleSubquery)
+			return lock.Wrap(ErrStaleSnapshot, errStaleSubquery)
 		}
 		if lookup, err = l.plan.Lookup(l.maxLocks, l.stored...); err != nil {
 			return err
@@ -195,9 +195,9 @@ func (l *rowLocks) explain(err error) error {
 	case err == nil || errors.Is(err, ErrTooManyLocks):
 		return err
 	case l.ctx.Err() != nil:
-		return canceled(l.ctx)
+		return lock.Canceled(l.ctx)
 	case l.engine.Classify(err) == engine.Stale:
-		return because(ErrStaleSnapshot, err)
+		return lock.Wrap(ErrStaleSnapshot, err)
 	default:
 		return err
 	}

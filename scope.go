@@ -6,6 +6,8 @@ import (
 
 	"gorm.io/gorm"
 	"gorm.io/gorm/clause"
+
+	"github.com/gorm-applock/applock/internal/lock"
 )
 
 // Scope is a GORM scope that is also a clause, so it fits db.Scopes, db.Clauses and
@@ -42,7 +44,7 @@ func (s Scope) ModifyStatement(stmt *gorm.Statement) {
 // Build implements clause.Expression. A Scope adds no SQL, so it is an error anywhere
 // that it would be built, as in Where.
 func (Scope) Build(builder clause.Builder) {
-	_ = builder.AddError(because(ErrInvalid, errMisplacedScope))
+	_ = builder.AddError(lock.Wrap(ErrInvalid, errMisplacedScope))
 }
 
 var errMisplacedScope = errors.New("a Lock belongs in Scopes, Clauses or gorm.G")

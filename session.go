@@ -11,6 +11,7 @@ import (
 	"gorm.io/gorm"
 
 	"github.com/gorm-applock/applock/internal/engine"
+	"github.com/gorm-applock/applock/internal/gormx"
 	"github.com/gorm-applock/applock/internal/lock"
 )
 
@@ -28,7 +29,7 @@ func WithSessionLock(db *gorm.DB, resource string, fn func(ctx context.Context) 
 	if _, err := pluginOf(db); err != nil {
 		return err
 	}
-	r, err := requestFor(onSource(db), []string{resource}, opts)
+	r, err := requestFor(gormx.OnSource(db), []string{resource}, opts)
 	switch {
 	case err != nil:
 		return err
@@ -61,11 +62,11 @@ func WithSessionLock(db *gorm.DB, resource string, fn func(ctx context.Context) 
 			loss = s.release()
 		}
 		if loss != nil {
-			err = because(loss, err)
+			err = lock.Wrap(loss, err)
 		}
 	}()
 	if r.ctx.Err() != nil {
-		return canceled(r.ctx)
+		return lock.Canceled(r.ctx)
 	}
 	return fn(ctx)
 }

@@ -10,6 +10,7 @@ import (
 	"gorm.io/gorm"
 
 	"github.com/gorm-applock/applock/internal/engine"
+	"github.com/gorm-applock/applock/internal/gormx"
 	"github.com/gorm-applock/applock/internal/lock"
 )
 
@@ -45,7 +46,7 @@ type transaction struct {
 
 // transactionOn returns the plugin's record of the transaction that source is, or nil.
 func (p *Plugin) transactionOn(source gorm.ConnPool) *transaction {
-	source, _ = unwrap(source)
+	source, _ = gormx.Unwrap(source)
 	tx, ok := source.(gorm.Tx)
 	if !ok {
 		return nil

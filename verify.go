@@ -1,7 +1,6 @@
 package applock
 
 import (
-	"context"
 	"database/sql"
 	"errors"
 	"regexp"
@@ -9,6 +8,8 @@ import (
 	"gorm.io/gorm"
 
 	"github.com/gorm-applock/applock/internal/engine"
+	"github.com/gorm-applock/applock/internal/gormx"
+	"github.com/gorm-applock/applock/internal/lock"
 )
 
 // On some engines a failed statement can end the transaction unnoticed, and later ones would
@@ -32,7 +33,7 @@ func (p *Plugin) verifyAround(c replacer, traits *engine.Traits, name string) er
 			if t == nil || db.Error != nil || db.DryRun {
 				next(db)
 			} else if db.AddError(t.verify()) != nil {
-				failRow(db)
+				gormx.FailRow(db)
 			} else {
 				next(db)
 				t.noteOutcome(db)
@@ -69,7 +70,7 @@ func (t *transaction) verify() error {
 			ctx, cancel := cleanupContext(t.ctx)
 			defer cancel()
 			if !inTransaction(ctx, t.server, t.pool.engine.Classify(err)) {
-				t.abort(because(errEndedByServer, err), false)
+				t.abort(lock.Wrap(errEndedByServer, err), false)
 			}
 		}
 	}
@@ -77,24 +78,3 @@ func (t *transaction) verify() error {
 	defer t.mu.Unlock()
 	return t.doom
 }
-
-// failRow has a refused Row call return db's error from Scan. GORM would return a nil Row, and
-// database/sql makes a failed one only from a context's error.
-func failRow(db *gorm.DB) {
-	if many, called := db.Get("rows"); called && many == false && db.Error != nil {
-		ended, cancel := context.WithCancel(context.Background())
-		cancel()
-		source, _ := unwrap(db.Statement.ConnPool)
-		if _, pinned := source.(*sql.Conn); pinned { // it would pass the context on to the driver
-			source, _ = unwrap(db.ConnPool)
-		}
-		db.Statement.Dest = source.QueryRowContext(failedContext{ended, db.Error}, "")
-	}
-}
-
-type failedContext struct {
-	context.Context
-	err error
-}
-
-func (c failedContext) Err() error { return c.err }

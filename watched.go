@@ -6,24 +6,20 @@ import (
 	"sync/atomic"
 
 	"gorm.io/gorm"
+
+	"github.com/gorm-applock/applock/internal/gormx"
 )
 
 // watchedPool lets the plugin see the end of every transaction, on an engine whose
 // locks outlive it. GORM has no commit hook.
 type watchedPool struct{ *sql.DB }
 
-// watched wraps a *sql.DB, also inside PrepareStmt's wrapper, and leaves all else alone.
 func watched(pool gorm.ConnPool) gorm.ConnPool {
-	switch p := pool.(type) {
-	case *sql.DB:
-		return watchedPool{p}
-	case *gorm.PreparedStmtDB:
-		if db, ok := p.ConnPool.(*sql.DB); ok {
-			return &gorm.PreparedStmtDB{ConnPool: watchedPool{db}, Mux: p.Mux, Stmts: p.Stmts}
-		}
-	}
-	return pool
+	return gormx.WrapDB(pool, func(db *sql.DB) gorm.ConnPool { return watchedPool{db} })
 }
+
+// Wrapped implements gormx.Wrapper.
+func (p watchedPool) Wrapped() gorm.ConnPool { return p.DB }
 
 // GetDBConn implements gorm.GetDBConnector.
 func (p watchedPool) GetDBConn() (*sql.DB, error) { return p.DB, nil }

@@ -7,6 +7,7 @@ import (
 	"gorm.io/gorm"
 
 	"github.com/gorm-applock/applock"
+	"github.com/gorm-applock/applock/internal/gormx"
 )
 
 // Do locks op.Resource and returns the stored result of op, with replayed set, if there is
@@ -42,7 +43,7 @@ func DoIn[T any](db *gorm.DB, table Table, op Op, fn func(tx *gorm.DB) (T, error
 		}
 	}
 
-	noSavepoint := inTransaction(db) && db.DisableNestedTransaction
+	noSavepoint := gormx.InTransaction(db) && db.DisableNestedTransaction
 	err = applock.WithAppLock(db, op.Resource, func(tx *gorm.DB) (err error) {
 		if tx.DryRun {
 			result, err = fn(tx)
@@ -96,10 +97,10 @@ func Peek[T any](db *gorm.DB, table Table, op Op) (result T, found bool, err err
 	if err := op.validate(); err != nil || db.DryRun {
 		return result, false, err
 	}
-	if inTransaction(db) {
+	if gormx.InTransaction(db) {
 		return result, false, fmt.Errorf("%w: Peek would read the open transaction's snapshot; use Do there", applock.ErrUnsupported)
 	}
-	stored, err := s.read(onSource(db), s.peek, op)
+	stored, err := s.read(gormx.OnSource(db), s.peek, op)
 	if err != nil || stored == nil {
 		return result, false, err
 	}

@@ -4,13 +4,13 @@ import (
 	"database/sql"
 	"errors"
 	"fmt"
-	"strconv"
 	"strings"
 	"time"
 
 	"gorm.io/gorm"
 
 	"github.com/gorm-applock/applock"
+	"github.com/gorm-applock/applock/internal/gormx"
 )
 
 // store runs a dialect's statements on one table. They go straight to the connection, so
@@ -22,8 +22,8 @@ type store struct {
 }
 
 func (t Table) storeOn(db *gorm.DB) (store, error) {
-	if db == nil || db.Config == nil || db.Dialector == nil {
-		return store{}, fmt.Errorf("%w: the *gorm.DB is not open", applock.ErrInvalid)
+	if err := gormx.CheckOpen(db); err != nil {
+		return store{}, err
 	}
 	if db.Error != nil {
 		return store{}, db.Error
@@ -47,17 +47,7 @@ func (s store) render(statement string) string {
 	}
 	statement = strings.NewReplacer("{table}", schema+s.quote(name), "{schema}", schema, "{name}", s.quote(name),
 		"{index}", s.quote(name+"_created_at")).Replace(statement)
-	if s.numbered == "" {
-		return statement
-	}
-	var text strings.Builder
-	for i, part := range strings.Split(statement, "?") {
-		if i > 0 {
-			text.WriteString(s.numbered + strconv.Itoa(i))
-		}
-		text.WriteString(part)
-	}
-	return text.String()
+	return gormx.NumberParameters(statement, s.numbered)
 }
 
 // exec returns the number of rows that statement changed.
@@ -98,19 +88,4 @@ func (s store) query(db *gorm.DB, statement string, args []any, scan func(*sql.R
 
 func trace(db *gorm.DB, began time.Time, statement string, rows *int64, err *error) {
 	db.Logger.Trace(db.Statement.Context, began, func() (string, int64) { return statement, *rows }, *err)
-}
-
-func inTransaction(db *gorm.DB) bool {
-	_, open := db.Statement.ConnPool.(gorm.TxCommitter)
-	return open
-}
-
-// onSource returns db as dbresolver, if it is registered, would route a write.
-func onSource(db *gorm.DB) *gorm.DB {
-	db = db.Scopes().WithContext(db.Statement.Context)
-	_, pinned := db.Statement.ConnPool.(*sql.Conn)
-	if resolve := db.Callback().Create().Get("gorm:db_resolver"); resolve != nil && !pinned {
-		resolve(db)
-	}
-	return db
 }

@@ -9,6 +9,7 @@ import (
 	"gorm.io/gorm"
 
 	"github.com/gorm-applock/applock"
+	"github.com/gorm-applock/applock/internal/gormx"
 )
 
 // Table names a table of operation records, as "name" or "schema.name". Each part is up to
@@ -59,7 +60,7 @@ func (t Table) Migrate(db *gorm.DB) error {
 	if err != nil {
 		return err
 	}
-	if s.ddlCommits && inTransaction(db) {
+	if s.ddlCommits && gormx.InTransaction(db) {
 		return fmt.Errorf("%w: Migrate would commit the open transaction on %s", applock.ErrUnsupported, db.Name())
 	}
 	return s.maintain(db, "migrate", func(tx *gorm.DB) error {

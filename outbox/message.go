@@ -13,6 +13,7 @@ import (
 	"gorm.io/gorm"
 
 	"github.com/gorm-applock/applock"
+	"github.com/gorm-applock/applock/internal/gormx"
 )
 
 // Message is one side effect. Its text is valid UTF-8 without NUL.
@@ -55,7 +56,7 @@ func (t Table) Add(tx *gorm.DB, msgs ...Message) error {
 	if tx.DryRun {
 		return nil
 	}
-	if !s.inTransaction() {
+	if !gormx.InTransaction(tx) {
 		return fmt.Errorf("outbox: Add: %w", applock.ErrNoTransaction)
 	}
 	for len(msgs) > 0 {

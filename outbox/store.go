@@ -5,12 +5,12 @@ import (
 	"database/sql"
 	"fmt"
 	"math/bits"
-	"strconv"
 	"strings"
 
 	"gorm.io/gorm"
 
 	"github.com/gorm-applock/applock"
+	"github.com/gorm-applock/applock/internal/gormx"
 )
 
 // batchSize is the most rows that one INSERT or one list of IDs names. It keeps a statement
@@ -26,8 +26,8 @@ type store struct {
 }
 
 func (t Table) open(db *gorm.DB) (*store, error) {
-	if db == nil || db.Config == nil || db.Dialector == nil || db.Statement == nil {
-		return nil, fmt.Errorf("%w: the *gorm.DB is not open", applock.ErrInvalid)
+	if err := gormx.CheckOpen(db); err != nil {
+		return nil, err
 	}
 	if db.Error != nil {
 		return nil, db.Error
@@ -40,44 +40,24 @@ func (t Table) open(db *gorm.DB) (*store, error) {
 	return s, nil
 }
 
-func (s *store) inTransaction() bool {
-	_, ok := s.conn.(gorm.TxCommitter)
-	return ok
-}
-
 // onSource opens the table, outside any transaction, where db would send a write to it.
 func (t Table) onSource(db *gorm.DB) (*store, error) {
 	s, err := t.open(db)
 	switch {
 	case err != nil:
 		return nil, err
-	case s.inTransaction():
+	case gormx.InTransaction(db):
 		return nil, fmt.Errorf("%w: of the outbox's calls, only Add takes a transaction", applock.ErrInvalid)
 	case db.DryRun:
 		return nil, fmt.Errorf("%w: of the outbox's calls, only Add supports DryRun", applock.ErrUnsupported)
 	}
-	if resolve := db.Callback().Create().Get("gorm:db_resolver"); resolve != nil {
-		routed := db.WithContext(db.Statement.Context).Table(string(t))
-		resolve(routed)
-		s.conn = routed.Statement.ConnPool
-	}
+	s.conn = gormx.OnSource(db.WithContext(db.Statement.Context).Table(string(t))).Statement.ConnPool
 	return s, nil
 }
 
 // render fills in the table and the clock, and spells each ? as the driver wants it.
 func (s *store) render(query string) string {
-	query = s.names.Replace(query)
-	if s.parameter == "" {
-		return query
-	}
-	var b strings.Builder
-	for i, part := range strings.Split(query, "?") {
-		if i > 0 {
-			b.WriteString(s.parameter + strconv.Itoa(i))
-		}
-		b.WriteString(part)
-	}
-	return b.String()
+	return gormx.NumberParameters(s.names.Replace(query), s.parameter)
 }
 
 func (s *store) exec(ctx context.Context, query string, args ...any) (sql.Result, error) {

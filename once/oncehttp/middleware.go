@@ -21,6 +21,7 @@ import (
 	"gorm.io/gorm"
 
 	"github.com/gorm-applock/applock"
+	"github.com/gorm-applock/applock/internal/gormx"
 	"github.com/gorm-applock/applock/once"
 )
 
@@ -51,9 +52,10 @@ const (
 // New returns the middleware. db must have the applock plugin. GET, HEAD, OPTIONS and TRACE
 // requests pass through it untouched.
 func New(db *gorm.DB, config Config) (func(http.Handler) http.Handler, error) {
+	if err := gormx.CheckOpen(db); err != nil {
+		return nil, err
+	}
 	switch {
-	case db == nil || db.Config == nil || db.Dialector == nil:
-		return nil, fmt.Errorf("%w: the *gorm.DB is not open", applock.ErrInvalid)
 	case db.Plugins[applock.New().Name()] == nil:
 		return nil, applock.ErrNotInstalled
 	case config.Scope == nil:
@@ -61,7 +63,7 @@ func New(db *gorm.DB, config Config) (func(http.Handler) http.Handler, error) {
 	case config.MaxRequestBytes < 0 || config.MaxResponseBytes < 0:
 		return nil, fmt.Errorf("%w: Config.MaxRequestBytes or MaxResponseBytes is negative", applock.ErrInvalid)
 	}
-	if _, open := db.Statement.ConnPool.(gorm.TxCommitter); open {
+	if gormx.InTransaction(db) {
 		return nil, fmt.Errorf("%w: db is in a transaction, so responses would be sent before their commit", applock.ErrInvalid)
 	}
 	config.Table = cmp.Or(config.Table, once.DefaultTable)
