@@ -5,9 +5,8 @@ import (
 
 	"gorm.io/gorm"
 
-	"github.com/gorm-applock/applock/internal/engine"
 	"github.com/gorm-applock/applock/internal/gormx"
-	"github.com/gorm-applock/applock/internal/lock"
+	"github.com/gorm-applock/applock/internal/txn"
 )
 
 // Acquire takes locks in a transaction that the caller owns, sorted and all or none.
@@ -16,19 +15,19 @@ import (
 // After [ErrTimeout] the transaction is still usable; after [ErrDeadlock] the caller
 // must roll it back.
 func Acquire(tx *gorm.DB, resources []string, opts ...Option) error {
-	r, err := requestFor(tx, resources, opts)
+	c, err := newCall(tx, resources, opts)
 	switch {
 	case err != nil:
 		return err
-	case len(r.named) == 0:
+	case len(c.Locks) == 0:
 		return errNoNames
 	case tx.DryRun:
 		return nil
-	case r.joined == nil:
+	case c.Joined == nil:
 		return fmt.Errorf("%w: Acquire needs one; use WithAppLocks", ErrNoTransaction)
 	}
-	r.releasable = true
-	_, err = r.enter()
+	c.Releasable = true
+	_, err = txn.Enter(c.Attempt)
 	return err
 }
 
@@ -38,72 +37,37 @@ func Acquire(tx *gorm.DB, resources []string, opts ...Option) error {
 //
 // Only SQL Server can do this; elsewhere it is [ErrUnsupported].
 func Release(tx *gorm.DB, resource string, opts ...Option) error {
-	r, l, err := oneLock(tx, resource, opts)
+	c, err := callInTransaction(tx, resource, opts)
 	if err != nil || tx.DryRun {
 		return err
 	}
-	if !r.traits.ReleasesEarly {
-		return fmt.Errorf("%w: %s holds a lock until its transaction ends", ErrUnsupported, tx.Name())
-	}
-	t, err := r.join()
-	if err != nil {
-		return err
-	}
-	if g, _ := t.grantOf(l.Key); g.protects && g.acquired == 0 {
-		return fmt.Errorf("%w by an Acquire: %.200q protects a function or statement until the transaction ends", ErrNotHeld, resource)
-	} else if g.protects {
-		// A savepoint may have undone the Acquire, so the server's count could be the last.
-		t.released(l.Key)
-		return nil
-	}
-	held, err := r.engine.Release(r.ctx, r.on(t.tx), engine.Transaction, l)
-	if err != nil {
-		return err
-	}
-	if !held {
-		return fmt.Errorf("%w: %.200q", ErrNotHeld, resource)
-	}
-	t.released(l.Key)
-	return nil
+	return txn.Release(c.Attempt)
 }
 
 // Held returns the mode in which the transaction holds resource, or [NoLock]. That is
 // the mode that the engine took, which may be stronger than the one requested. It
 // answers by name on SQLite too.
 func Held(tx *gorm.DB, resource string, opts ...Option) (Mode, error) {
-	r, l, err := oneLock(tx, resource, opts)
+	c, err := callInTransaction(tx, resource, opts)
 	if err != nil || tx.DryRun {
 		return NoLock, err
 	}
-	if !r.traits.Serial {
-		mode, err := r.engine.Held(r.ctx, r.on(r.joined), engine.Transaction, l.Key)
-		return Mode(mode), err
-	}
-	t, err := r.join()
-	if err != nil {
-		return NoLock, err
-	}
-	if g, held := t.grantOf(l.Key); held {
-		return Mode(r.engine.Effective(g.mode)), nil
-	}
-	return NoLock, nil
+	mode, err := txn.Held(c.Attempt)
+	return Mode(mode), err
 }
 
-// oneLock prepares a call about one name in an open transaction.
-func oneLock(tx *gorm.DB, resource string, opts []Option) (*request, lock.Lock, error) {
-	r, err := requestFor(tx, []string{resource}, opts)
+// callInTransaction prepares a call about one name in an open transaction.
+func callInTransaction(tx *gorm.DB, resource string, opts []Option) (call, error) {
+	c, err := newCall(tx, []string{resource}, opts)
 	switch {
 	case err != nil:
-		return nil, lock.Lock{}, err
-	case len(r.also) > 0:
+	case c.hasAlso:
 		err = errAlso
 	case tx.DryRun:
-	case r.joined == nil:
+	case c.Joined == nil:
 		err = ErrNoTransaction
 	default:
-		err = gormx.CheckTx(r.joined)
+		err = gormx.CheckTx(c.Joined)
 	}
-	return r, r.named[0], err
+	return c, err
 }
-
-var errAlso = fmt.Errorf("%w: this call takes one name, and no Also", ErrInvalid)

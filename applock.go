@@ -1,13 +1,9 @@
 package applock
 
 import (
-	"context"
-	"fmt"
-
 	"gorm.io/gorm"
 
-	"github.com/gorm-applock/applock/internal/gormx"
-	"github.com/gorm-applock/applock/internal/lock"
+	"github.com/gorm-applock/applock/internal/txn"
 )
 
 // WithAppLock runs fn in a transaction that holds the lock on resource.
@@ -27,94 +23,17 @@ func WithAppLock(db *gorm.DB, resource string, fn func(tx *gorm.DB) error, opts 
 // WithAppLocks is [WithAppLock] for several names. They are de-duplicated and taken in
 // byte order, all or none, so the order of resources does not matter.
 func WithAppLocks(db *gorm.DB, resources []string, fn func(tx *gorm.DB) error, opts ...Option) error {
-	db, r, cancel, err := callOn(db, resources, opts)
-	if err != nil {
-		return err
-	}
-	defer cancel()
+	c, err := newCall(db, resources, opts)
 	switch {
+	case err != nil:
+		return err
 	case fn == nil:
 		return errNilFunc
-	case len(r.named) == 0:
+	case len(c.Locks) == 0:
 		return errNoNames
 	case db.DryRun:
-		return fn(db)
+		return fn(c.db)
 	}
-	return r.run(r.enter, func(t *transaction) error { return fn(t.handle(r, db)) })
-}
-
-var (
-	errNilFunc = fmt.Errorf("%w: fn is nil", ErrInvalid)
-	errNoNames = fmt.Errorf("%w: there is no resource to lock", ErrInvalid)
-)
-
-// callOn prepares a call that may begin a transaction. It returns a copy of db that is
-// routed to the source, under GORM's default transaction timeout.
-func callOn(db *gorm.DB, resources []string, opts []Option) (*gorm.DB, *request, context.CancelFunc, error) {
-	if _, err := pluginOf(db); err != nil {
-		return nil, nil, nil, err
-	}
-	db = gormx.OnSource(db)
-	r, err := requestFor(db, resources, opts)
-	if err != nil {
-		return nil, nil, nil, err
-	}
-	cancel := r.limitTransaction()
-	db.Statement.Context = r.ctx
-	return db, r, cancel, nil
-}
-
-// limitTransaction applies gorm.Config.DefaultTransactionTimeout as db.Begin would.
-func (r *request) limitTransaction() (cancel context.CancelFunc) {
-	if _, limited := r.ctx.Deadline(); limited || r.joined != nil || r.tracer.DefaultTransactionTimeout <= 0 {
-		return func() {}
-	}
-	r.ctx, cancel = context.WithTimeout(r.ctx, r.tracer.DefaultTransactionTimeout)
-	return cancel
-}
-
-// run calls body under the locks that enter takes, and ends what it began.
-func (r *request) run(enter func() (*transaction, error), body func(*transaction) error) error {
-	return r.retrying(func() error {
-		t, err := enter()
-		if err != nil {
-			return err
-		}
-		protected := func() error {
-			outer := t.bequeath(&r.lasting)
-			defer t.bequeath(outer)
-			if r.ctx.Err() == nil {
-				if err := body(t); err != nil {
-					return err
-				}
-			}
-			if r.ctx.Err() != nil {
-				return lock.Canceled(r.ctx)
-			}
-			return t.verify()
-		}
-		if r.joined != nil {
-			return t.nested(r, protected)
-		}
-
-		returned := false
-		defer func() {
-			if !returned && !t.rollback() {
-				r.retries = 0
-			}
-		}()
-		if err := protected(); err != nil {
-			return err
-		}
-		returned = true
-		return t.commit()
-	})
-}
-
-// handle moves db, the call's own copy, into the transaction.
-func (t *transaction) handle(r *request, db *gorm.DB) *gorm.DB {
-	if r.joined == nil {
-		db.Statement.ConnPool = t.connPool(r)
-	}
-	return db.Session(&gorm.Session{})
+	defer c.limit()()
+	return txn.Run(c.Attempt, c.db, txn.Enter, fn)
 }

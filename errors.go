@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/gorm-applock/applock/internal/acquire"
 	"github.com/gorm-applock/applock/internal/lock"
 )
 
@@ -75,3 +76,10 @@ func (e *Error) Error() string {
 
 // Unwrap returns e.Err.
 func (e *Error) Unwrap() error { return e.Err }
+
+func newError(r acquire.Refusal) error {
+	if errors.As(r.Err, new(*Error)) { // an Intercept has described it already
+		return r.Err
+	}
+	return &Error{Resource: r.Lock.Name, Mode: Mode(r.Lock.Mode), Code: int(r.Code), Waited: r.Waited, Stage: Stage(r.Stage), Err: r.Err}
+}

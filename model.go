@@ -4,15 +4,12 @@ import (
 	"context"
 	"crypto/rand"
 	"errors"
-	"fmt"
-	"reflect"
-	"sync"
 
 	"gorm.io/gorm"
-	"gorm.io/gorm/schema"
 
 	"github.com/gorm-applock/applock/internal/lock"
 	"github.com/gorm-applock/applock/internal/model"
+	"github.com/gorm-applock/applock/internal/write"
 )
 
 // Template is a name that every create, update and delete of a model locks, for each row
@@ -34,58 +31,14 @@ type Template struct {
 	Mode Mode
 }
 
-// declaration is a model's parsed templates; model is nil if it has none.
-type declaration struct {
-	model   *model.Model
-	parents []*schema.Relationship
-	err     error
-}
-
-type declarer interface{ AppLocks() []Template }
-
-func (p *Plugin) declarationOf(s *schema.Schema) declaration {
-	known, ok := p.models.Load(s)
-	if !ok {
-		known, _ = p.models.LoadOrStore(s, sync.OnceValue(func() declaration {
-			m, err := parseTemplates(s)
-			return declaration{model: m, parents: lockedParents(s), err: err}
-		}))
-	}
-	return known.(func() declaration)()
-}
-
-func parseTemplates(s *schema.Schema) (*model.Model, error) {
-	zero := reflect.New(s.ModelType)
-	declared, ok := zero.Interface().(declarer)
-	if !ok {
-		if zero.MethodByName("AppLocks").IsValid() {
-			return nil, fmt.Errorf("%w: the AppLocks of model %s must be a func() []applock.Template", ErrInvalid, s.Name)
-		}
-		return nil, nil
-	}
-	for field, value := range zero.Elem().Fields() {
-		if field.Anonymous && value.Kind() == reflect.Pointer && value.CanSet() {
-			value.Set(reflect.New(field.Type.Elem())) // the method may be promoted through it
+func declaredTemplates(record any) (templates []model.Template, ok bool) {
+	declarer, ok := record.(interface{ AppLocks() []Template })
+	if ok {
+		for _, t := range declarer.AppLocks() {
+			templates = append(templates, model.Template{Name: t.Name, Mode: lock.Mode(t.Mode)})
 		}
 	}
-	var templates []model.Template
-	for _, t := range declared.AppLocks() {
-		templates = append(templates, model.Template{Name: t.Name, Mode: lock.Mode(t.Mode)})
-	}
-	if len(templates) == 0 {
-		return nil, nil
-	}
-	return model.Parse(s, templates)
-}
-
-// modelOf returns the templates of a record's model, or nil if it has none.
-func (p *Plugin) modelOf(db *gorm.DB, record any) (*model.Model, error) {
-	stmt := &gorm.Statement{DB: db}
-	if err := stmt.Parse(record); err != nil {
-		return nil, fmt.Errorf("%w: %T is not a model: %w", ErrInvalid, record, err)
-	}
-	d := p.declarationOf(stmt.Schema)
-	return d.model, d.err
+	return templates, ok
 }
 
 // NamesOf returns the sorted names that the templates give for a record, or a slice of
@@ -95,7 +48,7 @@ func NamesOf(db *gorm.DB, record any) ([]string, error) {
 	if err != nil {
 		return nil, err
 	}
-	m, err := p.modelOf(db, record)
+	m, err := p.locker.Models.OfRecord(db, record)
 	if m == nil {
 		return nil, err
 	}
@@ -123,10 +76,10 @@ func Check(db *gorm.DB, models ...any) error {
 	}
 	var errs []error
 	for _, m := range models {
-		_, err := p.modelOf(db, m)
+		_, err := p.locker.Models.OfRecord(db, m)
 		errs = append(errs, err)
 	}
-	unobserved := setting(func(c *config) { c.observers, c.intercepts, c.strict = nil, nil, false })
+	unobserved := setting(func(c *config) { c.Observers, c.Intercepts, c.Strict = nil, nil, false })
 	err = WithAppLock(db, "applock:check:"+rand.Text(), func(*gorm.DB) error { return nil }, Timeout(0), Retry(0), unobserved)
 	if !errors.Is(err, ErrTimeout) { // SQLite has another writer, which is no fault
 		errs = append(errs, err)
@@ -134,13 +87,9 @@ func Check(db *gorm.DB, models ...any) error {
 	return errors.Join(errs...)
 }
 
-type skipModelLocksKey struct{}
-
 // SkipModelLocks returns a context under which writes, with their associations and hooks,
 // take no model locks. It is for imports and admin work. [Lock] scopes and the With
 // functions still lock.
 func SkipModelLocks(ctx context.Context) context.Context {
-	return context.WithValue(ctx, skipModelLocksKey{}, true)
+	return context.WithValue(ctx, write.SkipKey{}, true)
 }
-
-func skipsModelLocks(ctx context.Context) bool { return ctx.Value(skipModelLocksKey{}) != nil }

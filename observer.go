@@ -5,6 +5,8 @@ import (
 	"errors"
 	"time"
 
+	"github.com/gorm-applock/applock/internal/acquire"
+	"github.com/gorm-applock/applock/internal/engine"
 	"github.com/gorm-applock/applock/internal/lock"
 )
 
@@ -53,7 +55,7 @@ const (
 	EventOrder EventKind = "order"
 	// EventHold is the first grant to a transaction or session lock, with Holder.
 	EventHold EventKind = "hold"
-	// EventEnd says that Holder has let go, Age after its EventHold. The end of a
+	// EventEnd says that Holder has released its locks, Age after its EventHold. The end of a
 	// transaction that the caller began is noticed by polling, up to a sixteenth of
 	// its age late.
 	EventEnd EventKind = "end"
@@ -89,21 +91,16 @@ func outcomeOf(waited bool, err error) Outcome {
 	}
 }
 
-// audience is who hears of a request or holder.
-type audience struct {
-	ctx       context.Context
-	observers []Observer
-	session   bool
-}
+// observer gives an Observer the public form of each event.
+type observer struct{ public Observer }
 
-func (a audience) tell(e Event, locks []lock.Lock) {
-	if len(a.observers) == 0 {
-		return
+func (o observer) Observe(ctx context.Context, e acquire.Event) {
+	event := Event{Kind: EventKind(e.Kind), Locks: claimsOf(e.Locks), Session: e.Owner == engine.Session,
+		Waited: e.Waited, Err: e.Err, Attempt: e.Attempt, Holder: e.Holder, Age: e.Age}
+	if event.Kind == EventResult {
+		event.Outcome = outcomeOf(e.AfterWait, e.Err)
 	}
-	e.Locks, e.Session = claimsOf(locks), a.session
-	for _, o := range a.observers {
-		o.Observe(a.ctx, e)
-	}
+	o.public.Observe(ctx, event)
 }
 
 func claimsOf(locks []lock.Lock) []Claim {

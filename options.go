@@ -9,6 +9,7 @@ import (
 	"time"
 	"unicode/utf16"
 
+	"github.com/gorm-applock/applock/internal/acquire"
 	"github.com/gorm-applock/applock/internal/lock"
 )
 
@@ -16,31 +17,18 @@ import (
 type Option interface{ apply(*config) error }
 
 type config struct {
-	mode      Mode
-	hasMode   bool
-	also      []Claim
-	principal string
-	timeout   time.Duration
-	heartbeat time.Duration
-	retries   int
-	isolation sql.IsolationLevel
-	lasting
+	acquire.Options
+	mode    Mode
+	hasMode bool
+	also    []Claim
 }
 
-// lasting holds the options that also govern the requests made inside a call's fn.
-type lasting struct {
-	maxLocks   int
-	allowStale bool
-	strict     bool
-	observers  []Observer
-	intercepts []func(context.Context, []Claim) error
-}
-
-var defaultConfig = config{
-	principal: lock.Public,
-	timeout:   5 * time.Second,
-	heartbeat: 2 * time.Second,
-	lasting:   lasting{maxLocks: 1000},
+var defaultOptions = acquire.Options{
+	Principal: lock.Public,
+	Timeout:   5 * time.Second,
+	Heartbeat: 2 * time.Second,
+	Inherited: acquire.Inherited{MaxLocks: 1000},
+	NewError:  newError,
 }
 
 func (c *config) apply(opts []Option) error {
@@ -88,7 +76,7 @@ func Timeout(d time.Duration) Option {
 	if d < 0 && d != Forever {
 		return invalidOption("Timeout(%s) is negative; use 0 for no wait, or Forever", d)
 	}
-	return setting(func(c *config) { c.timeout = d })
+	return setting(func(c *config) { c.Timeout = d })
 }
 
 // Retry allows up to n more tries, with jittered back-off, after a lock timeout, a
@@ -99,7 +87,7 @@ func Retry(n int) Option {
 	if n < 0 {
 		return invalidOption("Retry(%d) is negative", n)
 	}
-	return setting(func(c *config) { c.retries = n })
+	return setting(func(c *config) { c.Retries = n })
 }
 
 // Principal is SQL Server's @DbPrincipal, a user or role that the connection belongs
@@ -110,7 +98,7 @@ func Principal(name string) Option {
 	if lock.CheckName(name) != nil || len(utf16.Encode([]rune(name))) > sysname {
 		return invalidOption("Principal(%.140q) must be 1 to %d characters of valid UTF-8 without NUL", name, sysname)
 	}
-	return setting(func(c *config) { c.principal = name })
+	return setting(func(c *config) { c.Principal = name })
 }
 
 // Isolation sets the level of transactions that the plugin begins. The default is the
@@ -119,18 +107,18 @@ func Isolation(level sql.IsolationLevel) Option {
 	if level < sql.LevelDefault || level > sql.LevelLinearizable {
 		return invalidOption("Isolation(%d) is no sql.IsolationLevel", level)
 	}
-	return setting(func(c *config) { c.isolation = level })
+	return setting(func(c *config) { c.Isolation = level })
 }
 
 // AllowStaleSnapshot lets a repeatable-read or serializable transaction lock on
 // PostgreSQL, where it may then miss what the previous holder committed. Without it
 // such a request is [ErrStaleSnapshot].
-func AllowStaleSnapshot() Option { return setting(func(c *config) { c.allowStale = true }) }
+func AllowStaleSnapshot() Option { return setting(func(c *config) { c.AllowStale = true }) }
 
 // StrictOrder refuses, with [ErrLockOrder], the requests that can deadlock: an upgrade,
 // or a new name that sorts below one that the transaction holds. By default they go
 // ahead and the observers are told.
-func StrictOrder() Option { return setting(func(c *config) { c.strict = true }) }
+func StrictOrder() Option { return setting(func(c *config) { c.Strict = true }) }
 
 // MaxLocks limits the distinct names of a transaction, and the rows that a write with
 // model locks may look up. Past it a request is [ErrTooManyLocks] before any of it is
@@ -139,7 +127,7 @@ func MaxLocks(n int) Option {
 	if n < 1 {
 		return invalidOption("MaxLocks(%d) is below 1", n)
 	}
-	return setting(func(c *config) { c.maxLocks = n })
+	return setting(func(c *config) { c.MaxLocks = n })
 }
 
 // Heartbeat sets how often a session lock is checked, and how long a check may take.
@@ -149,7 +137,7 @@ func Heartbeat(d time.Duration) Option {
 	if d <= 0 {
 		return invalidOption("Heartbeat(%s) is not positive", d)
 	}
-	return setting(func(c *config) { c.heartbeat = d })
+	return setting(func(c *config) { c.Heartbeat = d })
 }
 
 // Observe adds an observer to those that are already set.
@@ -158,8 +146,8 @@ func Observe(o Observer) Option {
 		return invalidOption("Observe(nil)")
 	}
 	return setting(func(c *config) {
-		if !reflect.ValueOf(o).Comparable() || !slices.Contains(c.observers, o) {
-			c.observers = append(slices.Clip(c.observers), o)
+		if !reflect.ValueOf(o).Comparable() || !slices.Contains(c.Observers, acquire.Observer(observer{o})) {
+			c.Observers = append(slices.Clip(c.Observers), observer{o})
 		}
 	})
 }
@@ -170,5 +158,6 @@ func Intercept(fn func(ctx context.Context, locks []Claim) error) Option {
 	if fn == nil {
 		return invalidOption("Intercept(nil)")
 	}
-	return setting(func(c *config) { c.intercepts = append(slices.Clip(c.intercepts), fn) })
+	intercept := func(ctx context.Context, locks []lock.Lock) error { return fn(ctx, claimsOf(locks)) }
+	return setting(func(c *config) { c.Intercepts = append(slices.Clip(c.Intercepts), intercept) })
 }

@@ -1,13 +1,13 @@
 package applock
 
 import (
-	"errors"
 	"fmt"
 
 	"gorm.io/gorm"
 
 	"github.com/gorm-applock/applock/internal/gormx"
 	"github.com/gorm-applock/applock/internal/lock"
+	"github.com/gorm-applock/applock/internal/write"
 )
 
 // WithRecordLock is the safe read-modify-write: it locks the names that record's model
@@ -25,7 +25,7 @@ func WithRecordLock(db *gorm.DB, record any, fn func(tx *gorm.DB) error, opts ..
 	if err != nil {
 		return err
 	}
-	m, err := p.modelOf(db, record)
+	m, err := p.locker.Models.OfRecord(db, record)
 	switch {
 	case err != nil:
 		return err
@@ -34,41 +34,11 @@ func WithRecordLock(db *gorm.DB, record any, fn func(tx *gorm.DB) error, opts ..
 	case fn == nil:
 		return errNilFunc
 	}
-	// The model decides the table and, with dbresolver, the source.
-	db, r, cancel, err := callOn(gormx.RunScopes(db.Scopes().Session(&gorm.Session{}).Model(record)), nil, opts)
+	// The model and the scopes decide the table and, with dbresolver, the source.
+	c, err := newCall(gormx.RunScopes(db.Scopes().Session(&gorm.Session{}).Model(record)), nil, opts)
 	if err != nil {
 		return err
 	}
-	defer cancel()
-	rows := &rowLocks{request: r, exclusiveAs: lock.Mode(r.mode)}
-	if err := errors.Join(db.Statement.Parse(record), r.addMarkers(markersOf(db.Statement))); err != nil {
-		return err
-	}
-	delete(db.Statement.Clauses, markersKey)
-	reload, err := m.PlanReload(db.Statement, record)
-	if err != nil {
-		return err
-	}
-	if db.DryRun {
-		return fn(db.Session(&gorm.Session{NewDB: true}))
-	}
-	if r.joined != nil && !r.traits.Serial {
-		// A locking read shows whether the transaction's snapshot is stale.
-		reload.Distrust()
-		rows.alwaysPin = true
-	}
-
-	rows.plan = reload.Plan
-	return r.run(rows.enter, func(t *transaction) error {
-		tx := t.handle(r, db)
-		reader := tx
-		if r.joined != nil && r.traits.ReadFixesSnapshot {
-			reader = tx.Set(currentReadsKey, true).Session(&gorm.Session{})
-		}
-		if err := reload.Into(reader, rows.stored); err != nil {
-			return rows.explain(err)
-		}
-		// A new statement, so that even a handle derived from this one has no conditions.
-		return fn(tx.Session(&gorm.Session{NewDB: true, Initialized: true}).Session(&gorm.Session{}))
-	})
+	defer c.limit()()
+	return write.WithRecords(c.Attempt, c.db, m, record, lock.Mode(c.mode), fn)
 }

@@ -10,10 +10,10 @@ import (
 )
 
 // Conn sends SQL straight to a connection, past GORM's callbacks and its
-// rewriting of placeholders, and traces it through the logger of DB.
+// rewriting of placeholders, and traces it through the logger of Config.
 type Conn struct {
-	Pool gorm.ConnPool
-	DB   *gorm.DB
+	Pool   gorm.ConnPool
+	Config *gorm.Config
 }
 
 // Exec runs a statement and returns the number of rows that it affected.
@@ -49,15 +49,15 @@ func (c Conn) row(ctx context.Context, query string, args []any, dest ...any) (e
 }
 
 func (c Conn) trace(ctx context.Context, begin time.Time, query string, args []any, err *error) {
-	c.DB.Logger.Trace(ctx, begin, func() (string, int64) {
+	c.Config.Logger.Trace(ctx, begin, func() (string, int64) {
 		shown := make([]any, len(args))
 		for i, arg := range args {
 			shown[i] = printable(arg)
 		}
-		if filter, ok := c.DB.Logger.(gorm.ParamsFilter); ok {
+		if filter, ok := c.Config.Logger.(gorm.ParamsFilter); ok {
 			query, shown = filter.ParamsFilter(ctx, query, shown...)
 		}
-		return c.DB.Explain(query, shown...), -1
+		return c.Config.Explain(query, shown...), -1
 	}, *err)
 }
 

@@ -20,39 +20,35 @@ import (
 // mysql serves MySQL and MariaDB. Its statements carry hashes and no parameters,
 // which would cost a round trip to prepare.
 type mysql struct {
-	plainBegin
 	// database is the last DATABASE() seen. Each statement checks it before it locks.
 	database atomic.Pointer[string]
 }
 
-var mysqlTraits = Traits{
-	SurvivesSavepoints:  true,
-	OutlivesTransaction: true,
-	ReadFixesSnapshot:   true,
-	ChecksPlainly:       true,
-	Savepoint:           "SAVEPOINT ",
-	RollbackTo:          "ROLLBACK TO SAVEPOINT ",
-	Check:               Read{Suffix: " FOR UPDATE"},
-	CheckShared:         Read{Suffix: " LOCK IN SHARE MODE"},
-	// An upsert's check is a plain read, which the fence makes good. Locking a missing
-	// row would lock its gap, and deadlock with the inserts of other keys.
-	FenceUpsert: fenceInAssignment,
-	InTransaction: func(ctx context.Context, c Conn, after Fault) bool {
-		var autocommit bool
-		if err := c.row(ctx, "SELECT @@autocommit = 1", nil, &autocommit); err != nil || !autocommit {
-			// Without autocommit a new transaction hides the end of the old one.
-			return err == nil && after != Transient && after != Stale
-		}
-		// Outside a transaction a savepoint is gone as soon as it is made.
-		_, err := c.Exec(ctx, "SAVEPOINT applock_probe")
-		if err == nil {
-			_, err = c.Exec(ctx, "RELEASE SAVEPOINT applock_probe")
-		}
-		return err == nil
-	},
-}
+var (
+	_ Server         = (*mysql)(nil)
+	_ LateReleaser   = (*mysql)(nil)
+	_ RollbackProber = (*mysql)(nil)
+	_ SnapshotReader = (*mysql)(nil)
+	_ UpsertFencer   = (*mysql)(nil)
+)
 
-func (*mysql) Traits() *Traits { return &mysqlTraits }
+func (*mysql) Needed(_, neverGranted []lock.Lock) []lock.Lock { return neverGranted }
+
+func (*mysql) Savepoints() Savepoints { return Savepoints{"SAVEPOINT ", "ROLLBACK TO SAVEPOINT "} }
+
+func (*mysql) InTransaction(ctx context.Context, c Conn, after Fault) bool {
+	var autocommit bool
+	if err := c.row(ctx, "SELECT @@autocommit = 1", nil, &autocommit); err != nil || !autocommit {
+		// Without autocommit a new transaction hides the end of the old one.
+		return err == nil && after != Transient && after != Stale
+	}
+	// Outside a transaction a savepoint is gone as soon as it is made.
+	_, err := c.Exec(ctx, "SAVEPOINT applock_probe")
+	if err == nil {
+		_, err = c.Exec(ctx, "RELEASE SAVEPOINT applock_probe")
+	}
+	return err == nil
+}
 
 func (*mysql) Effective(lock.Mode) lock.Mode { return lock.Exclusive }
 
@@ -175,8 +171,7 @@ func (m *mysql) release(ctx context.Context, c Conn, keys []lock.Key) (bool, err
 	return all.Int64 == 1, err
 }
 
-// Release serves session locks only.
-func (m *mysql) Release(ctx context.Context, c Conn, _ Owner, l lock.Lock) (bool, error) {
+func (m *mysql) ReleaseSession(ctx context.Context, c Conn, l lock.Lock) (bool, error) {
 	return m.release(ctx, c, []lock.Key{l.Key})
 }
 
@@ -190,9 +185,8 @@ func (m *mysql) Held(ctx context.Context, c Conn, _ Owner, key lock.Key) (lock.M
 	return lock.NoLock, err
 }
 
-// Finish releases after the commit, so that the next holder reads what it wrote.
-func (m *mysql) Finish(ctx context.Context, c Conn, e Ending) error {
-	all, err := m.release(ctx, c, e.Locks)
+func (m *mysql) ReleaseAll(ctx context.Context, c Conn, keys []lock.Key) error {
+	all, err := m.release(ctx, c, keys)
 	if err == nil && !all {
 		return errors.New("RELEASE_LOCK found a lock that the session did not hold")
 	}
@@ -243,7 +237,7 @@ FROM information_schema.PROCESSLIST p LEFT JOIN information_schema.INNODB_TRX t 
 WHERE p.ID = %[2]d OR (p.STATE = 'User lock' AND p.INFO LIKE '%%%[1]s%%')
 ORDER BY p.TIME DESC`
 
-func (m *mysql) Inspect(ctx context.Context, c Conn, key lock.Key) ([]Session, error) {
+func (m *mysql) Inspect(ctx context.Context, c Conn, key lock.Key) ([]SessionInfo, error) {
 	var name string
 	holder, err := m.evaluate(ctx, c, func(database string) string {
 		name = mysqlName(database, key)
@@ -252,9 +246,9 @@ func (m *mysql) Inspect(ctx context.Context, c Conn, key lock.Key) ([]Session, e
 	if err != nil || !holder.Valid {
 		return nil, err
 	}
-	var sessions []Session
+	var sessions []SessionInfo
 	err = c.Query(ctx, fmt.Sprintf(mysqlInspect, name, holder.Int64), nil, func(rows *sql.Rows) error {
-		var s Session
+		var s SessionInfo
 		err := rows.Scan(&s.ID, &s.Granted, &s.Host, &s.Age, &s.Inexact)
 		s.Age *= time.Second
 		sessions = append(sessions, s)
@@ -268,7 +262,7 @@ func (m *mysql) Inspect(ctx context.Context, c Conn, key lock.Key) ([]Session, e
 		err = fmt.Errorf("seeing waiters and the holder's host and age needs GRANT PROCESS: %w", err)
 	}
 	if err != nil {
-		return []Session{{ID: holder.Int64, Granted: true}}, err
+		return []SessionInfo{{ID: holder.Int64, Granted: true}}, err
 	}
 	return sessions, nil
 }

@@ -14,19 +14,16 @@ import (
 	"github.com/gorm-applock/applock/internal/lock"
 )
 
-type postgres struct{ plainBegin }
+type postgres struct{}
 
-var postgresTraits = Traits{
-	ChecksPlainly: true,
-	Savepoint:     "SAVEPOINT ",
-	RollbackTo:    "ROLLBACK TO SAVEPOINT ",
-	Check:         Read{Suffix: " FOR NO KEY UPDATE"},
-	CheckShared:   Read{Suffix: " FOR SHARE"},
-	CheckUpsert:   Read{Suffix: " FOR NO KEY UPDATE"},
-	FenceUpsert:   fenceInWhere("1 / CASE WHEN ? THEN 1 ELSE 0 END = 1"),
-}
+var (
+	_ Server       = postgres{}
+	_ UpsertFencer = postgres{}
+)
 
-func (postgres) Traits() *Traits { return &postgresTraits }
+func (postgres) Needed(wanted, _ []lock.Lock) []lock.Lock { return wanted }
+
+func (postgres) Savepoints() Savepoints { return Savepoints{"SAVEPOINT ", "ROLLBACK TO SAVEPOINT "} }
 
 func (postgres) Effective(mode lock.Mode) lock.Mode {
 	if mode == lock.Shared || mode == lock.IntentShared {
@@ -110,7 +107,7 @@ BEGIN
 END $$; SELECT generate_series(1, current_setting('applock.answer')::int)`
 
 func (p postgres) Acquire(ctx context.Context, c Conn, r Request) (Answer, error) {
-	if r.Owner == Connection {
+	if r.Owner == Session {
 		return p.lockSession(ctx, c, r)
 	}
 	if len(r.Locks) > 1 {
@@ -149,7 +146,7 @@ func (p postgres) lockMany(ctx context.Context, c Conn, r Request) (Answer, erro
 		waits = append(waits, strconv.FormatBool(!l.NoWait)[:1])
 	}
 	owner, begin := "_xact", ""
-	if r.Owner == Connection {
+	if r.Owner == Session {
 		owner, begin = "", pgBeginSession
 	}
 	code, err := c.Exec(ctx, begin+fmt.Sprintf(pgLockMany,
@@ -169,7 +166,7 @@ SELECT set_config(name, '0', true) FROM pg_settings WHERE name IN ('idle_in_tran
 // PgBouncer keep the session for this client alone.
 func (p postgres) lockSession(ctx context.Context, c Conn, r Request) (Answer, error) {
 	answer, err := p.lockMany(ctx, c, r)
-	if err == nil && answer.Code < Granted {
+	if err == nil && !answer.Granted() {
 		// A session lock can be granted just as its wait fails.
 		key := postgresKey(r.Locks[0].Key)
 		_, err = c.Exec(ctx, fmt.Sprintf("SELECT %s FROM %s; ROLLBACK", p.unlock(r.Locks[0]), pgOwnLocks(key)))
@@ -207,8 +204,7 @@ func (p postgres) unlock(l lock.Lock) string {
 	return fmt.Sprintf("pg_advisory_unlock(%d)", postgresKey(l.Key))
 }
 
-// Release serves session locks only.
-func (p postgres) Release(ctx context.Context, c Conn, _ Owner, l lock.Lock) (bool, error) {
+func (p postgres) ReleaseSession(ctx context.Context, c Conn, l lock.Lock) (bool, error) {
 	released, err := c.Exec(ctx, "SELECT WHERE "+p.unlock(l))
 	if err == nil {
 		_, err = c.Exec(ctx, "ROLLBACK")
@@ -231,8 +227,6 @@ func (postgres) Held(ctx context.Context, c Conn, _ Owner, key lock.Key) (lock.M
 	rows, err := c.Exec(ctx, "SELECT FROM generate_series(1, (SELECT max(CASE l.mode WHEN 'ExclusiveLock' THEN 2 ELSE 1 END) FROM "+pgOwnLocks(postgresKey(key))+"))")
 	return [...]lock.Mode{lock.NoLock, lock.Shared, lock.Exclusive}[rows], err
 }
-
-func (postgres) Finish(context.Context, Conn, Ending) error { return nil }
 
 func (postgres) Classify(err error) Fault {
 	switch sqlState(err) {
@@ -258,16 +252,14 @@ func (postgres) CommitRefused(err error) bool {
 }
 
 func sqlState(err error) string {
-	if raised, ok := errors.AsType[interface {
-		error
-		SQLState() string
-	}](err); ok && len(raised.SQLState()) == 5 {
+	var raised interface{ SQLState() string }
+	if errors.As(err, &raised) && len(raised.SQLState()) == 5 {
 		return raised.SQLState()
 	}
 	return ""
 }
 
-func (postgres) Inspect(ctx context.Context, c Conn, key lock.Key) ([]Session, error) {
+func (postgres) Inspect(ctx context.Context, c Conn, key lock.Key) ([]SessionInfo, error) {
 	query := `SELECT coalesce(l.pid, 0), l.mode = 'ShareLock', l.granted,
 	coalesce(a.client_hostname, host(a.client_addr), ''), coalesce(a.application_name, ''),
 	coalesce(1e6 * extract(epoch FROM clock_timestamp() - a.xact_start), 0)::bigint,
@@ -275,10 +267,10 @@ func (postgres) Inspect(ctx context.Context, c Conn, key lock.Key) ([]Session, e
 FROM pg_locks l LEFT JOIN pg_stat_activity a ON a.pid = l.pid
 WHERE ` + pgLocksOn(postgresKey(key)) + ` AND l.database = (SELECT oid FROM pg_database WHERE datname = current_database())
 ORDER BY a.query_start`
-	var sessions []Session
+	var sessions []SessionInfo
 	var missingGrant error
 	err := c.Query(ctx, query, nil, func(rows *sql.Rows) error {
-		var s Session
+		var s SessionInfo
 		var shared, hidden bool
 		err := rows.Scan(&s.ID, &shared, &s.Granted, &s.Host, &s.Program, &s.Age, &hidden)
 		s.Age *= time.Microsecond

@@ -14,21 +14,21 @@ import (
 // sqlite takes the database's write lock for every name.
 type sqlite struct{}
 
-var sqliteTraits = Traits{
-	Serial:             true,
-	Embedded:           true,
-	SurvivesSavepoints: true,
-	Savepoint:          "SAVEPOINT ",
-	RollbackTo:         "ROLLBACK TO SAVEPOINT ",
-	FenceUpsert:        fenceInWhere("abs(-9223372036854775807 - CASE WHEN ? THEN 0 ELSE 1 END) > 0"),
-	InTransaction: func(ctx context.Context, c Conn, _ Fault) bool {
-		// If this succeeds, it gives the rollback that follows something to end.
-		_, err := c.Pool.ExecContext(ctx, "BEGIN")
-		return err != nil
-	},
-}
+var (
+	_ Embedded       = sqlite{}
+	_ RollbackProber = sqlite{}
+	_ UpsertFencer   = sqlite{}
+)
 
-func (sqlite) Traits() *Traits { return &sqliteTraits }
+func (sqlite) Needed(_, neverGranted []lock.Lock) []lock.Lock { return neverGranted }
+
+func (sqlite) Savepoints() Savepoints { return Savepoints{"SAVEPOINT ", "ROLLBACK TO SAVEPOINT "} }
+
+func (sqlite) InTransaction(ctx context.Context, c Conn, _ Fault) bool {
+	// If this succeeds, it gives the rollback that follows something to end.
+	_, err := c.Pool.ExecContext(ctx, "BEGIN")
+	return err != nil
+}
 
 func (sqlite) Effective(lock.Mode) lock.Mode { return lock.Exclusive }
 
@@ -101,21 +101,8 @@ func sqliteBusy(err error) bool {
 	return err != nil && (strings.Contains(err.Error(), "database is locked") || strings.Contains(err.Error(), "database table is locked"))
 }
 
-func (sqlite) Release(context.Context, Conn, Owner, lock.Lock) (bool, error) {
-	return false, lock.ErrUnsupported
-}
-
-func (sqlite) Held(context.Context, Conn, Owner, lock.Key) (lock.Mode, error) {
-	return lock.NoLock, lock.ErrUnsupported
-}
-
-func (sqlite) Finish(ctx context.Context, c Conn, e Ending) error {
-	if e.Failed {
-		// Some drivers leave the transaction open; with the others this fails.
-		_, _ = c.Pool.ExecContext(ctx, "ROLLBACK")
-	}
-	return nil
-}
+// Recover ends the transaction that some drivers leave open; with the others it fails.
+func (sqlite) Recover(c Conn) { _, _ = c.Pool.ExecContext(context.Background(), "ROLLBACK") }
 
 func (sqlite) Classify(err error) Fault {
 	switch {
@@ -129,5 +116,3 @@ func (sqlite) Classify(err error) Fault {
 }
 
 func (sqlite) CommitRefused(err error) bool { return !strings.Contains(err.Error(), "disk I/O error") }
-
-func (sqlite) Inspect(context.Context, Conn, lock.Key) ([]Session, error) { return nil, nil }

@@ -17,21 +17,19 @@ import (
 	"github.com/gorm-applock/applock/internal/lock"
 )
 
-type sqlServer struct{ plainBegin }
+type sqlServer struct{}
 
-var sqlServerTraits = Traits{
-	ReleasesEarly: true,
-	Savepoint:     "SAVE TRANSACTION ",
-	RollbackTo:    "ROLLBACK TRANSACTION ",
-	// A committed read would wait for the holder's rows, outside the timeout.
-	Guess: Read{Hint: " WITH (READUNCOMMITTED)"},
-	// UPDLOCK reads the current row, or at SNAPSHOT level fails if it has changed.
-	Check:       Read{Hint: " WITH (UPDLOCK)"},
-	CheckShared: Read{Hint: " WITH (REPEATABLEREAD)"},
-	CheckUpsert: Read{Hint: " WITH (UPDLOCK, HOLDLOCK)"},
+var (
+	_ Server            = sqlServer{}
+	_ EarlyReleaser     = sqlServer{}
+	_ IsolationResetter = sqlServer{}
+)
+
+func (sqlServer) Needed(wanted, _ []lock.Lock) []lock.Lock { return wanted }
+
+func (sqlServer) Savepoints() Savepoints {
+	return Savepoints{"SAVE TRANSACTION ", "ROLLBACK TRANSACTION "}
 }
-
-func (sqlServer) Traits() *Traits { return &sqlServerTraits }
 
 func (sqlServer) Effective(mode lock.Mode) lock.Mode { return mode }
 
@@ -71,8 +69,6 @@ IF CAST(DATABASEPROPERTYEX(DB_NAME(), 'Updateability') AS nvarchar(128)) = N'REA
 		`	EXEC @rc = sys.sp_releaseapplock @Resource = @resource, @LockOwner = @p3, @DbPrincipal = @principal;` + tsqlNextLock
 )
 
-var tsqlOwners = [...]string{Transaction: "Transaction", Connection: "Session"}
-
 // tsqlReadOnly is tsqlAcquire's own code.
 const tsqlReadOnly = -1000
 
@@ -97,7 +93,7 @@ func (s sqlServer) Acquire(ctx context.Context, c Conn, r Request) (Answer, erro
 	case answer.Code == tsqlReadOnly:
 		return onReplica, nil
 	}
-	if answer.Code < Granted && answer.At > 0 && r.Joined {
+	if !answer.Granted() && answer.At > 0 && r.Joined {
 		undone, err := s.walk(ctx, c, tsqlRelease, r.Locks[:answer.At], r.Owner)
 		if err != nil {
 			return Answer{}, fmt.Errorf("sp_getapplock returned %d, and releasing the names before it failed: %w", answer.Code, err)
@@ -108,7 +104,15 @@ func (s sqlServer) Acquire(ctx context.Context, c Conn, r Request) (Answer, erro
 	return answer, nil
 }
 
-func (s sqlServer) Release(ctx context.Context, c Conn, owner Owner, l lock.Lock) (bool, error) {
+func (s sqlServer) ReleaseEarly(ctx context.Context, c Conn, l lock.Lock) (bool, error) {
+	return s.release(ctx, c, Transaction, l)
+}
+
+func (s sqlServer) ReleaseSession(ctx context.Context, c Conn, l lock.Lock) (bool, error) {
+	return s.release(ctx, c, Session, l)
+}
+
+func (s sqlServer) release(ctx context.Context, c Conn, owner Owner, l lock.Lock) (bool, error) {
 	answer, err := s.walk(ctx, c, tsqlRelease, []lock.Lock{l}, owner)
 	if tsqlRaised(err, tsqlNotHeld) {
 		return false, nil
@@ -121,7 +125,7 @@ func (s sqlServer) Release(ctx context.Context, c Conn, owner Owner, l lock.Lock
 func (sqlServer) walk(ctx context.Context, c Conn, batch string, locks []lock.Lock, owner Owner, more ...any) (Answer, error) {
 	const unanswered = math.MinInt32
 	code, at := sql.NullInt64{Int64: unanswered, Valid: true}, sql.NullInt64{Valid: true}
-	args := append([]any{packLocks(locks), len(locks), tsqlOwners[owner]}, more...)
+	args := append([]any{packLocks(locks), len(locks), owner.String()}, more...)
 	_, err := c.Exec(ctx, batch, append(args, sql.Named("code", sql.Out{Dest: &code}), sql.Named("at", sql.Out{Dest: &at}))...)
 	answer := Answer{Code: Code(code.Int64), At: min(max(int(at.Int64), 0), len(locks)-1)}
 	switch {
@@ -175,7 +179,7 @@ func sqlServerName(name string) string {
 func (sqlServer) Held(ctx context.Context, c Conn, owner Owner, key lock.Key) (lock.Mode, error) {
 	answer := fmt.Sprintf("%32s", "") // the preset sizes the parameter
 	_, err := c.Exec(ctx, "SET @mode = APPLOCK_MODE(@p1, @p2, @p3);",
-		key.Principal, sqlServerName(key.Name), tsqlOwners[owner], sql.Named("mode", sql.Out{Dest: &answer}))
+		key.Principal, sqlServerName(key.Name), owner.String(), sql.Named("mode", sql.Out{Dest: &answer}))
 	if tsqlRaised(err, tsqlUnknownPrincipal) {
 		return lock.NoLock, fmt.Errorf("%w: %w", lock.ErrInvalid, err)
 	} else if err != nil {
@@ -188,11 +192,7 @@ func (sqlServer) Held(ctx context.Context, c Conn, owner Owner, key lock.Key) (l
 	return mode, nil
 }
 
-func (sqlServer) Finish(ctx context.Context, c Conn, e Ending) error {
-	if !e.SetIsolation {
-		return nil
-	}
-	// The level would outlive the connection's reset.
+func (sqlServer) ResetIsolation(ctx context.Context, c Conn) error {
 	_, err := c.Exec(ctx, "SET TRANSACTION ISOLATION LEVEL READ COMMITTED;")
 	return err
 }
@@ -212,8 +212,8 @@ func (sqlServer) CommitRefused(err error) bool {
 	// A higher class is the server's own trouble, such as Azure's failover, and it or a
 	// shutdown can follow the commit.
 	const highestUserClass, shutdown = 16, 6005
-	raised, ok := errors.AsType[tsqlError](err)
-	return ok && raised.SQLErrorClass() <= highestUserClass && raised.SQLErrorNumber() != shutdown
+	var raised tsqlError
+	return errors.As(err, &raised) && raised.SQLErrorClass() <= highestUserClass && raised.SQLErrorNumber() != shutdown
 }
 
 type tsqlError interface {
@@ -225,8 +225,8 @@ type tsqlError interface {
 // tsqlRaised looks for numbers in the message too, which lists every error of the
 // batch: SQLErrorNumber is only the last.
 func tsqlRaised(err error, numbers ...int32) bool {
-	raised, ok := errors.AsType[tsqlError](err)
-	return ok && slices.ContainsFunc(numbers, func(number int32) bool {
+	var raised tsqlError
+	return errors.As(err, &raised) && slices.ContainsFunc(numbers, func(number int32) bool {
 		return raised.SQLErrorNumber() == number || strings.Contains(raised.Error(), fmt.Sprintf(" (%d)\nmssql: ", number))
 	})
 }
@@ -246,7 +246,7 @@ var tsqlModes = map[string]lock.Mode{
 	"SIX": lock.SharedIntentExclusive, "UIX": lock.UpdateIntentExclusive,
 }
 
-func (sqlServer) Inspect(ctx context.Context, c Conn, key lock.Key) ([]Session, error) {
+func (sqlServer) Inspect(ctx context.Context, c Conn, key lock.Key) ([]SessionInfo, error) {
 	// The view shows "principal:[the first 32 characters]:(hash)".
 	const visible, noServerState, noPermission, noDatabaseState = 32, 300, 297, 262
 	units := utf16.Encode([]rune(key.Name))
@@ -255,10 +255,10 @@ func (sqlServer) Inspect(ctx context.Context, c Conn, key lock.Key) ([]Session, 
 	if inexact {
 		prefix = strings.TrimSuffix(string(utf16.Decode(units[:visible])), "\uFFFD")
 	}
-	var sessions []Session
+	var sessions []SessionInfo
 	err := c.Query(ctx, tsqlInspect, []any{key.Principal, prefix}, func(rows *sql.Rows) error {
 		var mode, status, owner string
-		s := Session{Inexact: inexact}
+		s := SessionInfo{Inexact: inexact}
 		err := rows.Scan(&s.ID, &mode, &status, &owner, &s.Host, &s.Program, &s.Age)
 		s.Mode, s.Granted, s.Age = tsqlModes[mode], status == "GRANT", s.Age*time.Millisecond
 		s.Owner = map[string]string{"TRANSACTION": "Transaction", "SESSION": "Session"}[owner]

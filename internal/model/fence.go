@@ -11,13 +11,14 @@ import (
 
 // Fence keeps the statement off every stored row but the given ones, whose names
 // are held. The result undoes the change.
-func (p *Plan) Fence(stored []Row, traits *engine.Traits) (undo func()) {
+func (p *Plan) Fence(stored []Row, e engine.Engine) (undo func()) {
 	m, stmt := p.model, p.stmt
+	fencer, canFence := e.(engine.UpsertFencer)
 	switch {
-	case p.upsert && traits.FenceUpsert != nil:
+	case p.upsert && canFence:
 		own := stmt.Clauses["ON CONFLICT"]
 		held := m.matching(m.all, slices.Concat(stored, p.Presumed))
-		stmt.Clauses["ON CONFLICT"] = traits.FenceUpsert(own, m.qualified(m.keys[0]), held)
+		stmt.Clauses["ON CONFLICT"] = fencer.FenceUpsert(own, m.qualified(m.keys[0]), held)
 		return func() { stmt.Clauses["ON CONFLICT"] = own }
 	case p.upsert || p.where == nil || (p.trusted && !p.hasText):
 		return func() {}

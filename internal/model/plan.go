@@ -18,6 +18,8 @@ const (
 	Create Kind = iota
 	Update
 	Delete
+	// Exec has no model, and takes only the locks of its scopes.
+	Exec
 )
 
 // Plan says which rows a statement touches, and what it does to them.

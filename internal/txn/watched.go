@@ -1,4 +1,4 @@
-package applock
+package txn
 
 import (
 	"context"
@@ -7,6 +7,8 @@ import (
 
 	"gorm.io/gorm"
 
+	"github.com/gorm-applock/applock/internal/acquire"
+	"github.com/gorm-applock/applock/internal/engine"
 	"github.com/gorm-applock/applock/internal/gormx"
 )
 
@@ -14,7 +16,11 @@ import (
 // locks outlive it. GORM has no commit hook.
 type watchedPool struct{ *sql.DB }
 
-func watched(pool gorm.ConnPool) gorm.ConnPool {
+// Watch wraps a pool so that the end of its transactions is seen, if the engine needs that.
+func Watch(e engine.Engine, pool gorm.ConnPool) gorm.ConnPool {
+	if !engine.Is[engine.LateReleaser](e) {
+		return pool
+	}
 	return gormx.WrapDB(pool, func(db *sql.DB) gorm.ConnPool { return watchedPool{db} })
 }
 
@@ -28,7 +34,7 @@ func (p watchedPool) GetDBConn() (*sql.DB, error) { return p.DB, nil }
 // can be released on it after the commit.
 func (p watchedPool) BeginTx(ctx context.Context, opts *sql.TxOptions) (gorm.ConnPool, error) {
 	w := &watchedTx{db: p.DB}
-	err := retryStale(p.DB, func() (err error) {
+	err := acquire.RetryBadConn(p.DB, func() (err error) {
 		if w.conn, err = p.Conn(ctx); err != nil {
 			return err
 		}
@@ -59,7 +65,6 @@ type watchedTx struct {
 	conn         *sql.Conn
 	stopWatching func() bool
 	ending       atomic.Bool
-	locked       atomic.Pointer[transaction]
 }
 
 // GetDBConn implements gorm.GetDBConnector.
@@ -84,7 +89,7 @@ func (w *watchedTx) end(send func(*sql.Tx) error) error {
 }
 
 func (w *watchedTx) release(endErr error) {
-	if t := w.locked.Load(); t != nil {
+	if t := On(w); t != nil {
 		t.finish(endErr)
 	} else {
 		_ = w.conn.Close()

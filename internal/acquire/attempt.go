@@ -1,0 +1,75 @@
+package acquire
+
+import (
+	"context"
+	"database/sql"
+	"errors"
+	"math/rand/v2"
+	"time"
+
+	"github.com/gorm-applock/applock/internal/engine"
+	"github.com/gorm-applock/applock/internal/lock"
+)
+
+// Attempt is one try at a request.
+type Attempt struct {
+	Request
+	Route
+	Budget
+	// Final is set by a try that must not be repeated.
+	Final bool
+}
+
+const (
+	firstBackoff = 10 * time.Millisecond
+	maxBackoff   = time.Second
+)
+
+// Retry runs try, each time on a copy of a with a fresh timeout, as often as the options allow.
+// try must have rolled back when it fails.
+func (a *Attempt) Retry(try func(*Attempt) error) error {
+	backoff := firstBackoff
+	for n := 1; ; n++ {
+		next := *a
+		next.Budget = NewBudget(a.Ctx, a.Timeout)
+		err := try(&next)
+		if err == nil || n > a.Retries || !next.mayRetry(err) {
+			return err
+		}
+		next.Emit(Event{Kind: EventRetry, Attempt: n, Err: err})
+		select {
+		case <-time.After(backoff/2 + rand.N(backoff/2)):
+			backoff = min(2*backoff, maxBackoff)
+		case <-a.Ctx.Done():
+			return lock.Wrap(lock.Canceled(a.Ctx), err)
+		}
+	}
+}
+
+func (a *Attempt) mayRetry(err error) bool {
+	if a.Final || (a.Joined != nil && a.Owner == engine.Transaction) || errors.Is(err, lock.ErrCommitUnknown) || errors.Is(err, errHeldByContext) {
+		return false
+	}
+	fault := a.Engine.Classify(err)
+	return errors.Is(err, lock.ErrTimeout) || errors.Is(err, lock.ErrDeadlock) || fault == engine.Transient || fault == engine.Stale
+}
+
+// LimitTransaction applies gorm.Config.DefaultTransactionTimeout as db.Begin would.
+func (a *Attempt) LimitTransaction() (cancel context.CancelFunc) {
+	if _, limited := a.Ctx.Deadline(); limited || a.Joined != nil || a.Config.DefaultTransactionTimeout <= 0 {
+		return func() {}
+	}
+	a.Ctx, cancel = context.WithTimeout(a.Ctx, a.Config.DefaultTransactionTimeout)
+	return cancel
+}
+
+// Connect takes a connection of the pool within what is left of the timeout.
+func (a *Attempt) Connect() (*sql.Conn, error) {
+	ctx, cancel := a.PoolContext()
+	defer cancel()
+	conn, err := a.DB.Conn(ctx)
+	if err != nil {
+		return nil, a.Failure(ctx, StagePool, err)
+	}
+	return conn, nil
+}

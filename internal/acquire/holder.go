@@ -1,0 +1,165 @@
+package acquire
+
+import (
+	"context"
+	"fmt"
+	"maps"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/gorm-applock/applock/internal/engine"
+	"github.com/gorm-applock/applock/internal/lock"
+	"github.com/gorm-applock/applock/internal/queue"
+)
+
+// Holder is this process's record of what a transaction or a session lock was granted.
+// A rollback to a savepoint may have freed some of it; only the server knows.
+type Holder struct {
+	Pool   *Pool
+	owner  engine.Owner
+	ticket *queue.Ticket
+
+	mu      sync.Mutex
+	grants  map[lock.Key]Grant
+	highest lock.Key
+	// asking is the request that is at the server, since asked.
+	asking []lock.Lock
+	asked  time.Time
+
+	// These are set at the first grant.
+	id        uint64
+	since     time.Time
+	ctx       context.Context
+	observers []Observer
+}
+
+// Grant is how a name is held.
+type Grant struct {
+	Mode lock.Mode
+	// Acquired counts the Acquire calls that Release can undo.
+	Acquired int
+	// Protects is set if a function or statement relies on the lock, which must then stay.
+	Protects bool
+}
+
+// NewHolder lists a holder in the attempt's pool until its End. open says whether its locks
+// can still be held, as the end of a caller's transaction is seen late.
+func NewHolder(a *Attempt, open func() bool) *Holder {
+	h := &Holder{Pool: a.Pool, owner: a.Owner}
+	a.holders.Store(h, open)
+	return h
+}
+
+func (h *Holder) setAsking(locks []lock.Lock) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.asking, h.asked = locks, time.Now()
+}
+
+// Record notes that r's locks were granted.
+func (h *Holder) Record(r *Request) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if h.grants == nil {
+		h.grants = make(map[lock.Key]Grant, len(r.Locks))
+	}
+	for _, l := range r.Locks {
+		g, held := h.grants[l.Key]
+		if !held {
+			g.Mode = l.Mode
+		}
+		g.Mode = g.Mode.Combine(l.Mode)
+		if r.Releasable {
+			g.Acquired++
+		} else {
+			g.Protects = true
+		}
+		h.grants[l.Key] = g
+		if l.Compare(h.highest) > 0 {
+			h.highest = l.Key
+		}
+	}
+}
+
+var lastHolderID atomic.Uint64
+
+// EmitHold tells the observers of h's first grant.
+func (h *Holder) EmitHold(a *Attempt) {
+	h.mu.Lock()
+	first := h.id == 0 && len(a.Locks) > 0
+	if first {
+		h.id, h.since, h.ctx, h.observers = lastHolderID.Add(1), time.Now(), a.Ctx, a.Observers
+	}
+	id := h.id
+	h.mu.Unlock()
+	if first {
+		a.Emit(Event{Kind: EventHold, Holder: id})
+	}
+}
+
+// Released notes that one Acquire of key was undone.
+func (h *Holder) Released(key lock.Key) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	g := h.grants[key]
+	if g.Acquired--; g.Acquired > 0 || g.Protects {
+		h.grants[key] = g
+		return
+	}
+	delete(h.grants, key)
+	h.highest = lock.Key{}
+	if len(h.grants) > 0 {
+		h.highest = slices.MaxFunc(slices.Collect(maps.Keys(h.grants)), lock.Key.Compare)
+	}
+}
+
+// Grant returns how key is held, if it is.
+func (h *Holder) Grant(key lock.Key) (Grant, bool) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	g, held := h.grants[key]
+	return g, held
+}
+
+// Compare returns those of locks that h does not hold, the number of names that it would hold
+// with them, and why taking them could deadlock, if it could.
+func (h *Holder) Compare(locks []lock.Lock) (added []lock.Lock, total int, orderErr error) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	for _, l := range locks {
+		g, held := h.grants[l.Key]
+		if !held {
+			added = append(added, l)
+		}
+		switch {
+		case orderErr != nil:
+		case held && !g.Mode.Covers(l.Mode):
+			orderErr = fmt.Errorf("%w: %.200q is upgraded from %s to %s", lock.ErrLockOrder, l.Name, g.Mode, l.Mode)
+		case !held && l.Compare(h.highest) < 0:
+			orderErr = fmt.Errorf("%w: %.200q is requested while %.200q is held", lock.ErrLockOrder, l.Name, h.highest.Name)
+		}
+	}
+	return added, len(h.grants) + len(added), orderErr
+}
+
+// Keys lists what h holds.
+func (h *Holder) Keys() []lock.Key {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	return slices.Collect(maps.Keys(h.grants))
+}
+
+// End leaves the queue and reports the end of the hold. Later calls do nothing.
+func (h *Holder) End() {
+	h.ticket.Leave()
+	h.Pool.holders.Delete(h)
+	h.mu.Lock()
+	id, since, ctx, observers := h.id, h.since, h.ctx, h.observers
+	h.id, h.grants = 0, nil
+	h.mu.Unlock()
+	if id != 0 {
+		emit(ctx, observers, Event{Kind: EventEnd, Owner: h.owner, Holder: id, Age: time.Since(since)})
+	}
+}

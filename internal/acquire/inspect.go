@@ -1,0 +1,39 @@
+package acquire
+
+import (
+	"slices"
+	"time"
+
+	"github.com/gorm-applock/applock/internal/engine"
+	"github.com/gorm-applock/applock/internal/lock"
+)
+
+// Inspect lists this process's holders and waiters of key.
+func (p *Pool) Inspect(key lock.Key) []engine.SessionInfo {
+	var infos []engine.SessionInfo
+	oneLock := engine.Is[engine.Embedded](p.Engine)
+	for h, open := range p.holders.Range {
+		if found := h.(*Holder).inspect(key, oneLock); len(found) > 0 && open.(func() bool)() {
+			infos = append(infos, found...)
+		}
+	}
+	for _, w := range p.queue.Waiters(key) {
+		infos = append(infos, engine.SessionInfo{Mode: w.Mode, Age: time.Since(w.Since), Inexact: oneLock})
+	}
+	return infos
+}
+
+func (h *Holder) inspect(key lock.Key, oneLock bool) (infos []engine.SessionInfo) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	add := func(mode lock.Mode, granted bool, since time.Time, inexact bool) {
+		infos = append(infos, engine.SessionInfo{Mode: h.Pool.Engine.Effective(mode), Granted: granted, Owner: h.owner.String(), Age: time.Since(since), Inexact: inexact})
+	}
+	if g, held := h.grants[key]; h.id != 0 && (held || oneLock) {
+		add(g.Mode, true, h.since, !held)
+	}
+	if i := slices.IndexFunc(h.asking, func(l lock.Lock) bool { return l.Key == key }); i >= 0 {
+		add(h.asking[i].Mode, false, h.asked, len(h.asking) > 1)
+	}
+	return infos
+}

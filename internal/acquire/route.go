@@ -1,0 +1,90 @@
+package acquire
+
+import (
+	"database/sql"
+	"database/sql/driver"
+	"errors"
+	"fmt"
+	"sync"
+
+	"gorm.io/gorm"
+
+	"github.com/gorm-applock/applock/internal/engine"
+	"github.com/gorm-applock/applock/internal/gormx"
+	"github.com/gorm-applock/applock/internal/lock"
+	"github.com/gorm-applock/applock/internal/queue"
+)
+
+// Pool is what the plugin keeps for one *sql.DB.
+type Pool struct {
+	DB      *sql.DB // nil if another plugin's wrapper hides it
+	Engine  engine.Engine
+	queue   *queue.Queue
+	holders sync.Map // *Holder to a func() bool that says whether it is still open
+}
+
+// Pools is a plugin's pools. The zero value is ready.
+type Pools struct{ known sync.Map }
+
+type poolKey struct {
+	db      *sql.DB
+	dialect string
+}
+
+// Route is where a *gorm.DB sends its statements.
+type Route struct {
+	*Pool
+	// Source is a *sql.DB, a caller's *sql.Conn or transaction, or another plugin's wrapper.
+	Source gorm.ConnPool
+	// Joined is Source, if that is a transaction.
+	Joined gorm.Tx
+	// Cache is the statement cache, under PrepareStmt.
+	Cache  *gorm.PreparedStmtDB
+	Config *gorm.Config
+}
+
+// Route returns db's route.
+func (p *Pools) Route(db *gorm.DB) (Route, error) {
+	r := Route{Config: db.Config}
+	r.Source, r.Cache = gormx.Unwrap(db.Statement.ConnPool)
+	if _, inTransaction := r.Source.(gorm.TxCommitter); inTransaction {
+		var ok bool
+		if r.Joined, ok = r.Source.(gorm.Tx); !ok {
+			return r, fmt.Errorf("%w: the transaction is a %T, which does not implement gorm.Tx", lock.ErrUnsupported, r.Source)
+		}
+	}
+	key := poolKey{gormx.SQLDB(db.Config, r.Source), db.Name()}
+	known, ok := p.known.Load(key)
+	if !ok {
+		e, err := engine.New(key.dialect)
+		if err != nil {
+			return r, err
+		}
+		known, _ = p.known.LoadOrStore(key, &Pool{DB: key.db, Engine: e, queue: queue.New(e.Effective, engine.Is[engine.Embedded](e))})
+	}
+	r.Pool = known.(*Pool)
+	return r, nil
+}
+
+// On sends SQL to a connection, and traces it through the route's logger.
+func (r Route) On(conn gorm.ConnPool) engine.Conn { return engine.Conn{Pool: conn, Config: r.Config} }
+
+// Discard closes a connection instead of returning it to the pool.
+func Discard(conn *sql.Conn) {
+	_ = conn.Raw(func(any) error { return driver.ErrBadConn })
+}
+
+// RetryBadConn repeats try while it draws connections that died in the pool, as sql.DB does and
+// sql.Conn does not.
+func RetryBadConn(db *sql.DB, try func() error) error {
+	err := try()
+	if !errors.Is(err, driver.ErrBadConn) || db == nil {
+		return err
+	}
+	for range db.Stats().Idle + 1 {
+		if err = try(); !errors.Is(err, driver.ErrBadConn) {
+			break
+		}
+	}
+	return err
+}

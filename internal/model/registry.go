@@ -1,0 +1,99 @@
+package model
+
+import (
+	"fmt"
+	"reflect"
+	"slices"
+	"sync"
+
+	"gorm.io/gorm"
+	"gorm.io/gorm/schema"
+
+	"github.com/gorm-applock/applock/internal/lock"
+)
+
+// Registry parses each model's templates once.
+type Registry struct {
+	// Declared calls a record's AppLocks method. It is not ok if that has the wrong type.
+	Declared func(record any) (_ []Template, ok bool)
+
+	known sync.Map // *schema.Schema to func() Declaration
+}
+
+// Declaration is what a schema locks.
+type Declaration struct {
+	// Model is nil if the schema has no templates.
+	Model *Model
+	Err   error
+	// parents are its belongs-to and many-to-many relations to models with locks.
+	parents []*schema.Relationship
+}
+
+// Of returns a schema's declaration.
+func (r *Registry) Of(s *schema.Schema) Declaration {
+	known, ok := r.known.Load(s)
+	if !ok {
+		known, _ = r.known.LoadOrStore(s, sync.OnceValue(func() Declaration {
+			m, err := r.parse(s)
+			parents := slices.Concat(s.Relationships.BelongsTo, s.Relationships.Many2Many)
+			return Declaration{m, err, slices.DeleteFunc(parents, func(r *schema.Relationship) bool { return !declares(r.FieldSchema) })}
+		}))
+	}
+	return known.(func() Declaration)()
+}
+
+// OfRecord returns the templates of a record's model, or nil if it has none.
+func (r *Registry) OfRecord(db *gorm.DB, record any) (*Model, error) {
+	stmt := &gorm.Statement{DB: db}
+	if err := stmt.Parse(record); err != nil {
+		return nil, fmt.Errorf("%w: %T is not a model: %w", lock.ErrInvalid, record, err)
+	}
+	d := r.Of(stmt.Schema)
+	return d.Model, d.Err
+}
+
+func declares(s *schema.Schema) bool {
+	_, ok := reflect.PointerTo(s.ModelType).MethodByName("AppLocks")
+	return ok
+}
+
+func (r *Registry) parse(s *schema.Schema) (*Model, error) {
+	if !declares(s) {
+		return nil, nil
+	}
+	zero := reflect.New(s.ModelType)
+	for i := range s.ModelType.NumField() {
+		if value := zero.Elem().Field(i); s.ModelType.Field(i).Anonymous && value.Kind() == reflect.Pointer && value.CanSet() {
+			value.Set(reflect.New(value.Type().Elem())) // the method may be promoted through it
+		}
+	}
+	templates, ok := r.Declared(zero.Interface())
+	if !ok {
+		return nil, fmt.Errorf("%w: the AppLocks of model %s must be a func() []applock.Template", lock.ErrInvalid, s.Name)
+	} else if len(templates) == 0 {
+		return nil, nil
+	}
+	return Parse(s, templates)
+}
+
+// ParentLocks are the names of the associated records that a create or update will save. Each
+// such save locks for itself, but in the order of the fields; asking for them with the
+// statement's own names keeps the order of the names.
+func (r *Registry) ParentLocks(stmt *gorm.Statement, kind Kind, d Declaration) (locks []lock.Lock) {
+	if len(d.parents) == 0 || kind == Delete {
+		return nil
+	}
+	owner := stmt.Dest
+	if kind == Update {
+		owner = stmt.Model
+	}
+	for _, record := range Records(reflect.ValueOf(owner), stmt.Schema.ModelType) {
+		for _, relation := range d.parents {
+			related, zero := relation.Field.ValueOf(stmt.Context, record)
+			if m := r.Of(relation.FieldSchema).Model; !zero && m != nil {
+				locks = append(locks, m.LocksOfSaved(stmt, kind, relation.Name, related)...)
+			}
+		}
+	}
+	return locks
+}

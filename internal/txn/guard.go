@@ -1,0 +1,78 @@
+package txn
+
+import (
+	"database/sql"
+	"errors"
+	"regexp"
+
+	"gorm.io/gorm"
+
+	"github.com/gorm-applock/applock/internal/acquire"
+	"github.com/gorm-applock/applock/internal/engine"
+	"github.com/gorm-applock/applock/internal/gormx"
+	"github.com/gorm-applock/applock/internal/lock"
+)
+
+// On some engines a failed statement can end the transaction unnoticed, and later ones would
+// then commit one by one, without the locks. So after a failure the plugin asks the server.
+
+var (
+	errEndedByServer = errors.New("the server has ended it, by a rollback or by the implicit commit of DDL")
+	errRowUnseen     = errors.New("a statement run with Row failed")
+	takesRowLocks    = regexp.MustCompile(`(?i)\b(update|share|insert|replace|delete)\b`)
+)
+
+// Guard wraps a callback that sends SQL. It keeps the statement out of a transaction that cannot
+// commit, and notes how it went.
+func Guard(next gormx.Callback) gormx.Callback {
+	return func(db *gorm.DB) {
+		t := On(db.Statement.ConnPool)
+		if t == nil || db.Error != nil || db.DryRun {
+			next(db)
+		} else if db.AddError(t.Verify()) != nil {
+			gormx.FailRow(db)
+		} else {
+			next(db)
+			t.noteOutcome(db)
+		}
+	}
+}
+
+func (t *Transaction) noteOutcome(db *gorm.DB) {
+	if db.Error != nil && !errors.Is(db.Error, gorm.ErrRecordNotFound) {
+		t.NoteError(db.Error)
+	} else if rows, ok := db.Statement.Dest.(*sql.Rows); ok && rows != nil {
+		t.setLastErr(rows.Err)
+	} else if _, ok := db.Statement.Dest.(*sql.Row); ok && takesRowLocks.MatchString(db.Statement.SQL.String()) {
+		t.NoteError(errRowUnseen) // a Row keeps the error of its Scan to itself
+	}
+}
+
+// NoteError has Verify ask whether the transaction has survived a failed statement.
+func (t *Transaction) NoteError(err error) { t.setLastErr(func() error { return err }) }
+
+func (t *Transaction) setLastErr(lastErr func() error) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.lastErr = lastErr
+}
+
+// Verify returns why t cannot go on, if it cannot.
+func (t *Transaction) Verify() error {
+	t.mu.Lock()
+	lastErr := t.lastErr
+	t.lastErr = nil
+	t.mu.Unlock()
+	if prober, ok := t.Pool.Engine.(engine.RollbackProber); ok && lastErr != nil {
+		if err := lastErr(); err != nil {
+			ctx, cancel := acquire.CleanupContext(t.ctx)
+			defer cancel()
+			if !prober.InTransaction(ctx, t.Server, prober.Classify(err)) {
+				t.Abort(lock.Wrap(errEndedByServer, err))
+			}
+		}
+	}
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return t.rollbackCause
+}

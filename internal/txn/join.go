@@ -1,0 +1,57 @@
+package txn
+
+import (
+	"database/sql"
+	"time"
+
+	"github.com/gorm-applock/applock/internal/acquire"
+	"github.com/gorm-applock/applock/internal/engine"
+	"github.com/gorm-applock/applock/internal/gormx"
+	"github.com/gorm-applock/applock/internal/lock"
+)
+
+// Join returns the record of the caller's transaction, and makes one if it has none.
+func Join(a *acquire.Attempt) (*Transaction, error) {
+	tx := a.Joined
+	if t := On(tx); t != nil {
+		if err := t.Verify(); err != nil {
+			return nil, err
+		}
+		return t, gormx.CheckTx(tx)
+	}
+	watched, isWatched := tx.(*watchedTx)
+	if err := gormx.CheckTx(tx); err != nil {
+		return nil, err
+	} else if !isWatched && engine.Is[engine.LateReleaser](a.Engine) {
+		return nil, errUnseenEnd(tx)
+	}
+
+	t := &Transaction{Holder: acquire.NewHolder(a, func() bool { return gormx.CheckTx(tx) == nil }), ctx: a.Ctx, tx: tx, Server: a.On(tx)}
+	if isWatched {
+		t.conn = watched.conn
+	}
+	if first := gormx.Attach(tx, t); first != t {
+		t.End()
+		return Join(a)
+	}
+	if !isWatched {
+		t.pollForEnd(time.Now())
+	} else if watched.ending.Load() {
+		t.End()
+		gormx.Detach(tx)
+		return nil, lock.Wrap(lock.ErrNoTransaction, sql.ErrTxDone)
+	}
+	return t, nil
+}
+
+// pollForEnd forgets a caller's transaction once it has ended. The server frees its
+// locks; nothing but the plugin's own records waits for this.
+func (t *Transaction) pollForEnd(since time.Time) {
+	time.AfterFunc(min(max(time.Since(since)/16, time.Millisecond), time.Second), func() {
+		if gormx.CheckTx(t.tx) == nil {
+			t.pollForEnd(since)
+		} else {
+			t.finish(nil)
+		}
+	})
+}

@@ -1,0 +1,109 @@
+package txn
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"github.com/gorm-applock/applock/internal/acquire"
+	"github.com/gorm-applock/applock/internal/engine"
+	"github.com/gorm-applock/applock/internal/lock"
+)
+
+var errServerSilent = errors.New("applock: the server did not answer in time, so the transaction was rolled back")
+
+// Acquire takes the attempt's locks in a transaction that is already open.
+func (t *Transaction) Acquire(a *acquire.Attempt) error {
+	if err := t.Verify(); err != nil {
+		return err
+	}
+	added, total, orderErr := t.Compare(a.Locks)
+	if err := a.CheckCount(total); err != nil {
+		return err
+	}
+	if orderErr != nil {
+		a.Emit(acquire.Event{Kind: acquire.EventOrder, Err: orderErr})
+		if a.Strict {
+			return orderErr
+		}
+	}
+	err := a.Observed(func() (bool, error) {
+		ctx, cancel := a.ServerContext()
+		defer cancel()
+		answer, err := t.send(ctx, a, engine.Request{Locks: a.Engine.Needed(a.Locks, added), Joined: true})
+		switch {
+		case err != nil:
+			// The transaction may hold some of the locks, or none at all any more.
+			if errors.Is(err, lock.ErrTimeout) { // which would promise that it can go on
+				err = a.Describe(acquire.StageServer, errServerSilent)
+			}
+			t.markInDoubt()
+			t.Abort(err)
+		case !answer.Granted():
+			if err = a.Refusal(acquire.StageServer, answer); answer.Code == engine.Deadlock {
+				t.markRollbackOnly(err)
+				t.NoteError(err)
+			}
+		}
+		return err == nil && answer.Code == engine.GrantedAfterWait, err
+	})
+	if err == nil {
+		t.EmitHold(a)
+	}
+	return err
+}
+
+// send asks the server for r, which has all or some of the attempt's locks, and records a grant.
+func (t *Transaction) send(ctx context.Context, a *acquire.Attempt, r engine.Request) (answer engine.Answer, err error) {
+	answer.Code = engine.Granted
+	// Where one lock stands for all, it is taken even before the names are known.
+	if len(r.Locks) > 0 || (len(a.Locks) == 0 && engine.Is[engine.Embedded](a.Engine)) {
+		answer, err = t.Ask(ctx, a, a.On(t.tx), r)
+	}
+	if err == nil && answer.Granted() {
+		t.Record(&a.Request)
+	}
+	return answer, err
+}
+
+// Release undoes one Acquire of the attempt's lock.
+func Release(a *acquire.Attempt) error {
+	releaser, ok := a.Engine.(engine.EarlyReleaser)
+	if !ok {
+		return fmt.Errorf("%w: %s holds a lock until its transaction ends", lock.ErrUnsupported, a.Config.Name())
+	}
+	t, err := Join(a)
+	if err != nil {
+		return err
+	}
+	l := a.Locks[0]
+	g, _ := t.Grant(l.Key)
+	if g.Protects && g.Acquired == 0 {
+		return fmt.Errorf("%w by an Acquire: %.200q protects a function or statement until the transaction ends", lock.ErrNotHeld, l.Name)
+	}
+	// A savepoint may have undone the Acquire of a protecting lock, so the server's count could be the last.
+	if !g.Protects {
+		if held, err := releaser.ReleaseEarly(a.Ctx, a.On(t.tx), l); err != nil {
+			return err
+		} else if !held {
+			return fmt.Errorf("%w: %.200q", lock.ErrNotHeld, l.Name)
+		}
+	}
+	t.Released(l.Key)
+	return nil
+}
+
+// Held returns the mode in which the caller's transaction holds the attempt's lock.
+func Held(a *acquire.Attempt) (lock.Mode, error) {
+	if server, ok := a.Engine.(engine.Server); ok {
+		return server.Held(a.Ctx, a.On(a.Joined), engine.Transaction, a.Locks[0].Key)
+	}
+	t, err := Join(a)
+	if err != nil {
+		return lock.NoLock, err
+	}
+	if g, held := t.Grant(a.Locks[0].Key); held {
+		return a.Engine.Effective(g.Mode), nil
+	}
+	return lock.NoLock, nil
+}

@@ -1,0 +1,50 @@
+package write
+
+import (
+	"slices"
+
+	"gorm.io/gorm"
+	"gorm.io/gorm/clause"
+
+	"github.com/gorm-applock/applock/internal/acquire"
+	"github.com/gorm-applock/applock/internal/lock"
+)
+
+// Scope is a Lock on a statement. Given the options so far, it returns its own request.
+type Scope func(acquire.Options) (acquire.Request, error)
+
+// A scope runs before BEGIN, so it only leaves a marker for the callbacks. Clauses,
+// unlike settings, do not leak into association saves and preloads.
+const scopesKey = "applock:locks"
+
+type scopes []*Scope
+
+// Build implements clause.Expression.
+func (scopes) Build(clause.Builder) {}
+
+func scopesOf(stmt *gorm.Statement) scopes {
+	present, _ := stmt.Clauses[scopesKey].Expression.(scopes)
+	return present
+}
+
+// AddTo marks a statement. A scope may run several times, and a clone shares the slice.
+func (s *Scope) AddTo(stmt *gorm.Statement) {
+	if present := scopesOf(stmt); !slices.Contains(present, s) {
+		stmt.Clauses[scopesKey] = clause.Clause{Expression: append(slices.Clip(present), s)}
+	}
+}
+
+// withScopes returns r with more locks, and those of the statement's scopes. Each scope has its own
+// mode and principal; of their other options the last counts.
+func withScopes(r acquire.Request, stmt *gorm.Statement, more []lock.Lock) (acquire.Request, error) {
+	locks := slices.Concat(r.Locks, more)
+	for _, scope := range scopesOf(stmt) {
+		own, err := (*scope)(r.Options)
+		if err != nil {
+			return r, err
+		}
+		own.Principal = r.Principal
+		r.Options, locks = own.Options, append(locks, own.Locks...)
+	}
+	return r.With(locks)
+}
