@@ -1,6 +1,6 @@
 module github.com/gorm-applock/applock
 
-go 1.26.0
+go 1.25.7
 
 // These are the oldest versions that pass the tests, because each raises the version in a
 // user's build. go.work selects the newest.

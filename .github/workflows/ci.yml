@@ -13,6 +13,16 @@ jobs:
       - uses: actions/checkout@v4
         with:
           fetch-depth: 0
+      # The oldest supported Go, which .ci/oldest-go runs, and then the newest.
+      - uses: actions/setup-go@v5
+        with:
+          go-version-file: go.mod
+          cache: false
+      - run: echo "APPLOCK_OLDEST_GO=$(command -v go)" >> "$GITHUB_ENV"
+      - uses: actions/setup-go@v5
+        with:
+          go-version: "1.26"
+          cache: false
       - run: git config --global --add safe.directory '*' && .ci/run
   sqlserver:
     runs-on: ubuntu-latest
@@ -24,6 +34,6 @@ jobs:
       - uses: actions/checkout@v4
       - uses: actions/setup-go@v5
         with:
-          go-version-file: go.mod
+          go-version: "1.26"
       - run: docker compose up --wait
-      - run: go test -race -p 1 -timeout 30m ./...
+      - run: go test -race -p 1 -timeout 30m work
