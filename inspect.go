@@ -54,7 +54,7 @@ func Inspect(db *gorm.DB, resources ...string) ([]LockInfo, error) {
 	var serverErr error
 	for _, l := range c.Locks {
 		found := lockInfos(l.Name, c.Inspect(l.Key), true)
-		if server, ok := c.Engine.(engine.Server); ok {
+		if server, ok := c.Engine.(engine.Inspector); ok {
 			sessions, err := server.Inspect(ctx, c.On(c.Source), l.Key)
 			if err != nil && serverErr == nil {
 				serverErr = fmt.Errorf("applock: inspect: %w", err)

@@ -7,8 +7,6 @@ import (
 	"fmt"
 	"time"
 
-	"gorm.io/gorm/clause"
-
 	"github.com/gorm-applock/applock/internal/lock"
 )
 
@@ -24,8 +22,7 @@ type Engine interface {
 	Needed(wanted, neverGranted []lock.Lock) []lock.Lock
 
 	Savepoints() Savepoints
-	// Read says how to select rows for a purpose.
-	Read(Purpose) Read
+	RowReader
 	// Classify sorts an error of any statement.
 	Classify(error) Fault
 	// CommitRefused reports whether an error of COMMIT proves that nothing was committed.
@@ -61,9 +58,6 @@ type Server interface {
 	Held(ctx context.Context, c Conn, owner Owner, key lock.Key) (lock.Mode, error)
 	// ReleaseSession frees a session lock, and reports whether it was held.
 	ReleaseSession(ctx context.Context, c Conn, l lock.Lock) (bool, error)
-	// Inspect lists the sessions that hold or await a lock. It may return some
-	// together with an error that names the grant needed to see the rest.
-	Inspect(ctx context.Context, c Conn, key lock.Key) ([]SessionInfo, error)
 }
 
 // Embedded has one lock that stands for all names. No network can stall a call or leave a
@@ -103,43 +97,8 @@ type RollbackProber interface {
 	InTransaction(ctx context.Context, c Conn, after Fault) bool
 }
 
-// SnapshotReader has transactions in which, by default, the first plain read decides what
-// later ones see.
-type SnapshotReader interface {
-	Engine
-	// CurrentRead is the clause that makes a query read past the snapshot.
-	CurrentRead() clause.Locking
-}
-
-// UpsertFencer can keep an upsert off rows without locking the gaps between them.
-type UpsertFencer interface {
-	Engine
-	// FenceUpsert rewrites an ON CONFLICT clause so that it fails with the Fenced fault on an
-	// existing row for which held is not true.
-	FenceUpsert(onConflict clause.Clause, key clause.Column, held clause.Expression) clause.Clause
-}
-
 // Savepoints are the statements that a savepoint's name follows.
 type Savepoints struct{ Set, RollbackTo string }
-
-// Purpose is why rows are read.
-type Purpose uint8
-
-// The purposes.
-const (
-	// Guess comes before the lock, and must not wait for its holder.
-	Guess Purpose = iota
-	// Verify reads the committed rows under the lock, with row locks only if the engine needs them.
-	Verify
-	// ForUpdate and ForShare lock the rows.
-	ForUpdate
-	ForShare
-	// ForUpsert reads the rows that an upsert may meet.
-	ForUpsert
-)
-
-// Read is what a SELECT carries after its table and at its end.
-type Read struct{ Hint, Suffix string }
 
 // Fault is a kind of statement error.
 type Fault uint8
@@ -154,14 +113,3 @@ const (
 	// Fenced is the error that FenceUpsert provokes.
 	Fenced
 )
-
-// SessionInfo is a holder or waiter as the server sees it.
-type SessionInfo struct {
-	ID            int64
-	Mode          lock.Mode
-	Granted       bool
-	Owner         string
-	Host, Program string
-	Age           time.Duration
-	Inexact       bool
-}

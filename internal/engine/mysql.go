@@ -8,7 +8,6 @@ import (
 	"errors"
 	"fmt"
 	"math"
-	"reflect"
 	"strconv"
 	"strings"
 	"sync/atomic"
@@ -28,8 +27,6 @@ var (
 	_ Server         = (*mysql)(nil)
 	_ LateReleaser   = (*mysql)(nil)
 	_ RollbackProber = (*mysql)(nil)
-	_ SnapshotReader = (*mysql)(nil)
-	_ UpsertFencer   = (*mysql)(nil)
 )
 
 func (*mysql) Needed(_, neverGranted []lock.Lock) []lock.Lock { return neverGranted }
@@ -57,19 +54,6 @@ func mysqlName(database string, key lock.Key) string {
 	sum := sha256.Sum256([]byte(database + "\x00" + key.Principal + "\x00" + key.Name))
 	return hex.EncodeToString(sum[:])
 }
-
-// Error numbers.
-const (
-	mysqlAccessDenied     = 1227
-	mysqlLockTimeout      = 1205
-	mysqlDeadlock         = 1213
-	mysqlInterrupted      = 1317
-	mysqlOutOfRange       = 1690
-	mysqlUserLockDeadlock = 3058
-	mysqlStatementTimeout = 3024
-	mariaRecordChanged    = 1020
-	mariaStatementTimeout = 1969
-)
 
 // evaluate returns the integer expression that build makes for the connection's
 // database. It takes a second try if the database is not the one last seen.
@@ -191,78 +175,4 @@ func (m *mysql) ReleaseAll(ctx context.Context, c Conn, keys []lock.Key) error {
 		return errors.New("RELEASE_LOCK found a lock that the session did not hold")
 	}
 	return err
-}
-
-func (*mysql) Classify(err error) Fault {
-	switch mysqlNumber(err) {
-	case mysqlLockTimeout, mysqlDeadlock, mysqlUserLockDeadlock:
-		return Transient
-	case mariaRecordChanged:
-		return Stale
-	case mysqlOutOfRange:
-		if strings.Contains(err.Error(), "'exp(") {
-			return Fenced
-		}
-	}
-	return Other
-}
-
-func (m *mysql) CommitRefused(err error) bool { return m.Classify(err) == Transient }
-
-// mysqlNumber reads the server's error number, for which the driver has a field
-// but no method.
-func mysqlNumber(err error) uint64 {
-	switch wrapper := err.(type) { //nolint:errorlint // this is the walk that errors.As does
-	case interface{ Unwrap() error }:
-		return mysqlNumber(wrapper.Unwrap())
-	case interface{ Unwrap() []error }:
-		var number uint64
-		for _, inner := range wrapper.Unwrap() {
-			number = max(number, mysqlNumber(inner))
-		}
-		return number
-	}
-	if v := reflect.Indirect(reflect.ValueOf(err)); v.Kind() == reflect.Struct && v.Type().Name() == "MySQLError" {
-		return v.FieldByName("Number").Uint()
-	}
-	return 0
-}
-
-// mysqlInspect finds waiters by the hash in their statement, which works without
-// the performance schema. One that lists several names may be waiting for another.
-const mysqlInspect = `SELECT p.ID, p.ID = %[2]d, p.HOST,
-	IFNULL(TIMESTAMPDIFF(SECOND, t.trx_started, CONVERT_TZ(NOW(), @@session.time_zone, 'SYSTEM')), 0),
-	p.ID <> %[2]d AND p.INFO LIKE '%%GET_LOCK(%%GET_LOCK(%%'
-FROM information_schema.PROCESSLIST p LEFT JOIN information_schema.INNODB_TRX t ON t.trx_mysql_thread_id = p.ID
-WHERE p.ID = %[2]d OR (p.STATE = 'User lock' AND p.INFO LIKE '%%%[1]s%%')
-ORDER BY p.TIME DESC`
-
-func (m *mysql) Inspect(ctx context.Context, c Conn, key lock.Key) ([]SessionInfo, error) {
-	var name string
-	holder, err := m.evaluate(ctx, c, func(database string) string {
-		name = mysqlName(database, key)
-		return "IS_USED_LOCK('" + name + "')"
-	})
-	if err != nil || !holder.Valid {
-		return nil, err
-	}
-	var sessions []SessionInfo
-	err = c.Query(ctx, fmt.Sprintf(mysqlInspect, name, holder.Int64), nil, func(rows *sql.Rows) error {
-		var s SessionInfo
-		err := rows.Scan(&s.ID, &s.Granted, &s.Host, &s.Age, &s.Inexact)
-		s.Age *= time.Second
-		sessions = append(sessions, s)
-		return err
-	})
-	if err == nil && len(sessions) == 0 {
-		// The process list hides other users' sessions in silence; this table says why.
-		err = c.row(ctx, "SELECT COUNT(*) FROM information_schema.INNODB_TRX", nil, new(int64))
-	}
-	if mysqlNumber(err) == mysqlAccessDenied {
-		err = fmt.Errorf("seeing waiters and the holder's host and age needs GRANT PROCESS: %w", err)
-	}
-	if err != nil {
-		return []SessionInfo{{ID: holder.Int64, Granted: true}}, err
-	}
-	return sessions, nil
 }

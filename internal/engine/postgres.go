@@ -3,23 +3,17 @@ package engine
 import (
 	"context"
 	"crypto/sha256"
-	"database/sql"
 	"encoding/binary"
-	"errors"
 	"fmt"
 	"strconv"
 	"strings"
-	"time"
 
 	"github.com/gorm-applock/applock/internal/lock"
 )
 
 type postgres struct{}
 
-var (
-	_ Server       = postgres{}
-	_ UpsertFencer = postgres{}
-)
+var _ Server = postgres{}
 
 func (postgres) Needed(wanted, _ []lock.Lock) []lock.Lock { return wanted }
 
@@ -157,23 +151,6 @@ func (p postgres) lockMany(ctx context.Context, c Conn, r Request) (Answer, erro
 	return pgAnswer(code)
 }
 
-const pgBeginSession = `BEGIN ISOLATION LEVEL READ COMMITTED;
-SELECT set_config(name, '0', true) FROM pg_settings WHERE name IN ('idle_in_transaction_session_timeout', 'transaction_timeout');
-`
-
-// lockSession keeps a transaction open for as long as the lock is held. It has no
-// snapshot and no id, so it holds up nothing, but it makes a pooler such as
-// PgBouncer keep the session for this client alone.
-func (p postgres) lockSession(ctx context.Context, c Conn, r Request) (Answer, error) {
-	answer, err := p.lockMany(ctx, c, r)
-	if err == nil && !answer.Granted() {
-		// A session lock can be granted just as its wait fails.
-		key := postgresKey(r.Locks[0].Key)
-		_, err = c.Exec(ctx, fmt.Sprintf("SELECT %s FROM %s; ROLLBACK", p.unlock(r.Locks[0]), pgOwnLocks(key)))
-	}
-	return answer, err
-}
-
 func pgAnswer(code int64) (Answer, error) {
 	at := int(code / pgAnswers)
 	switch code % pgAnswers {
@@ -197,21 +174,6 @@ func pgAnswer(code int64) (Answer, error) {
 	}
 }
 
-func (p postgres) unlock(l lock.Lock) string {
-	if p.Effective(l.Mode) == lock.Shared {
-		return fmt.Sprintf("pg_advisory_unlock_shared(%d)", postgresKey(l.Key))
-	}
-	return fmt.Sprintf("pg_advisory_unlock(%d)", postgresKey(l.Key))
-}
-
-func (p postgres) ReleaseSession(ctx context.Context, c Conn, l lock.Lock) (bool, error) {
-	released, err := c.Exec(ctx, "SELECT WHERE "+p.unlock(l))
-	if err == nil {
-		_, err = c.Exec(ctx, "ROLLBACK")
-	}
-	return released == 1, err
-}
-
 // pgLocksOn selects the rows of pg_locks, as l, for an advisory key.
 func pgLocksOn(key int64) string {
 	return fmt.Sprintf("l.locktype = 'advisory' AND l.classid = '%d' AND l.objid = '%d' AND l.objsubid = 1", uint32(key>>32), uint32(key))
@@ -226,65 +188,4 @@ func pgOwnLocks(key int64) string {
 func (postgres) Held(ctx context.Context, c Conn, _ Owner, key lock.Key) (lock.Mode, error) {
 	rows, err := c.Exec(ctx, "SELECT FROM generate_series(1, (SELECT max(CASE l.mode WHEN 'ExclusiveLock' THEN 2 ELSE 1 END) FROM "+pgOwnLocks(postgresKey(key))+"))")
 	return [...]lock.Mode{lock.NoLock, lock.Shared, lock.Exclusive}[rows], err
-}
-
-func (postgres) Classify(err error) Fault {
-	switch sqlState(err) {
-	case "55P03", "40P01":
-		return Transient
-	case "40001":
-		return Stale
-	case "22012":
-		return Fenced
-	default:
-		return Other
-	}
-}
-
-func (postgres) CommitRefused(err error) bool {
-	state := sqlState(err)
-	if state == "" {
-		// pgx's words for a COMMIT that was answered with ROLLBACK.
-		return strings.Contains(err.Error(), "commit unexpectedly resulted in rollback")
-	}
-	// A lost connection, a shutdown or an I/O error can follow the commit.
-	return !strings.Contains("08 53 57 58 XX", state[:2]) && state != "40003"
-}
-
-func sqlState(err error) string {
-	var raised interface{ SQLState() string }
-	if errors.As(err, &raised) && len(raised.SQLState()) == 5 {
-		return raised.SQLState()
-	}
-	return ""
-}
-
-func (postgres) Inspect(ctx context.Context, c Conn, key lock.Key) ([]SessionInfo, error) {
-	query := `SELECT coalesce(l.pid, 0), l.mode = 'ShareLock', l.granted,
-	coalesce(a.client_hostname, host(a.client_addr), ''), coalesce(a.application_name, ''),
-	coalesce(1e6 * extract(epoch FROM clock_timestamp() - a.xact_start), 0)::bigint,
-	coalesce(a.query = '<insufficient privilege>', false)
-FROM pg_locks l LEFT JOIN pg_stat_activity a ON a.pid = l.pid
-WHERE ` + pgLocksOn(postgresKey(key)) + ` AND l.database = (SELECT oid FROM pg_database WHERE datname = current_database())
-ORDER BY a.query_start`
-	var sessions []SessionInfo
-	var missingGrant error
-	err := c.Query(ctx, query, nil, func(rows *sql.Rows) error {
-		var s SessionInfo
-		var shared, hidden bool
-		err := rows.Scan(&s.ID, &shared, &s.Granted, &s.Host, &s.Program, &s.Age, &hidden)
-		s.Age *= time.Microsecond
-		if shared {
-			s.Mode = lock.Shared
-		}
-		if hidden {
-			missingGrant = errors.New("seeing the host and age of other roles' sessions needs GRANT pg_read_all_stats")
-		}
-		sessions = append(sessions, s)
-		return err
-	})
-	if err != nil {
-		return nil, err
-	}
-	return sessions, missingGrant
 }

@@ -17,7 +17,6 @@ type sqlite struct{}
 var (
 	_ Embedded       = sqlite{}
 	_ RollbackProber = sqlite{}
-	_ UpsertFencer   = sqlite{}
 )
 
 func (sqlite) Needed(_, neverGranted []lock.Lock) []lock.Lock { return neverGranted }

@@ -5,13 +5,10 @@ import (
 	"crypto/sha512"
 	"database/sql"
 	"encoding/base64"
-	"errors"
 	"fmt"
 	"math"
-	"slices"
 	"strconv"
 	"strings"
-	"time"
 	"unicode/utf16"
 
 	"github.com/gorm-applock/applock/internal/lock"
@@ -71,15 +68,6 @@ IF CAST(DATABASEPROPERTYEX(DB_NAME(), 'Updateability') AS nvarchar(128)) = N'REA
 
 // tsqlReadOnly is tsqlAcquire's own code.
 const tsqlReadOnly = -1000
-
-// Error numbers.
-const (
-	tsqlUnknownPrincipal = 1202
-	tsqlDeadlock         = 1205
-	tsqlLockTimeout      = 1222
-	tsqlNotHeld          = 1223
-	tsqlUpdateConflict   = 3960
-)
 
 func (s sqlServer) Acquire(ctx context.Context, c Conn, r Request) (Answer, error) {
 	answer, err := s.walk(ctx, c, tsqlAcquire, r.Locks, r.Owner, milliseconds(r.Wait))
@@ -195,81 +183,4 @@ func (sqlServer) Held(ctx context.Context, c Conn, owner Owner, key lock.Key) (l
 func (sqlServer) ResetIsolation(ctx context.Context, c Conn) error {
 	_, err := c.Exec(ctx, "SET TRANSACTION ISOLATION LEVEL READ COMMITTED;")
 	return err
-}
-
-func (sqlServer) Classify(err error) Fault {
-	switch {
-	case tsqlRaised(err, tsqlDeadlock, tsqlLockTimeout):
-		return Transient
-	case tsqlRaised(err, tsqlUpdateConflict):
-		return Stale
-	default:
-		return Other
-	}
-}
-
-func (sqlServer) CommitRefused(err error) bool {
-	// A higher class is the server's own trouble, such as Azure's failover, and it or a
-	// shutdown can follow the commit.
-	const highestUserClass, shutdown = 16, 6005
-	var raised tsqlError
-	return errors.As(err, &raised) && raised.SQLErrorClass() <= highestUserClass && raised.SQLErrorNumber() != shutdown
-}
-
-type tsqlError interface {
-	error
-	SQLErrorNumber() int32
-	SQLErrorClass() uint8
-}
-
-// tsqlRaised looks for numbers in the message too, which lists every error of the
-// batch: SQLErrorNumber is only the last.
-func tsqlRaised(err error, numbers ...int32) bool {
-	var raised tsqlError
-	return errors.As(err, &raised) && slices.ContainsFunc(numbers, func(number int32) bool {
-		return raised.SQLErrorNumber() == number || strings.Contains(raised.Error(), fmt.Sprintf(" (%d)\nmssql: ", number))
-	})
-}
-
-const tsqlInspect = `SELECT l.request_session_id, l.request_mode, l.request_status, l.request_owner_type,
-	COALESCE(s.host_name, N''), COALESCE(s.program_name, N''),
-	COALESCE(DATEDIFF_BIG(millisecond, t.transaction_begin_time, GETDATE()), 0)
-FROM sys.dm_tran_locks l
-LEFT JOIN sys.dm_exec_sessions s ON s.session_id = l.request_session_id
-LEFT JOIN sys.dm_tran_active_transactions t ON t.transaction_id = l.request_owner_id
-WHERE l.resource_type = N'APPLICATION' AND l.resource_database_id = DB_ID()
-	AND CHARINDEX(CONCAT(DATABASE_PRINCIPAL_ID(@p1), N':[', @p2), l.resource_description COLLATE Latin1_General_BIN2) = 1
-ORDER BY l.request_session_id;`
-
-var tsqlModes = map[string]lock.Mode{
-	"X": lock.Exclusive, "S": lock.Shared, "U": lock.Update, "IS": lock.IntentShared, "IX": lock.IntentExclusive,
-	"SIX": lock.SharedIntentExclusive, "UIX": lock.UpdateIntentExclusive,
-}
-
-func (sqlServer) Inspect(ctx context.Context, c Conn, key lock.Key) ([]SessionInfo, error) {
-	// The view shows "principal:[the first 32 characters]:(hash)".
-	const visible, noServerState, noPermission, noDatabaseState = 32, 300, 297, 262
-	units := utf16.Encode([]rune(key.Name))
-	inexact := len(units) >= visible
-	prefix := key.Name + "]:("
-	if inexact {
-		prefix = strings.TrimSuffix(string(utf16.Decode(units[:visible])), "\uFFFD")
-	}
-	var sessions []SessionInfo
-	err := c.Query(ctx, tsqlInspect, []any{key.Principal, prefix}, func(rows *sql.Rows) error {
-		var mode, status, owner string
-		s := SessionInfo{Inexact: inexact}
-		err := rows.Scan(&s.ID, &mode, &status, &owner, &s.Host, &s.Program, &s.Age)
-		s.Mode, s.Granted, s.Age = tsqlModes[mode], status == "GRANT", s.Age*time.Millisecond
-		s.Owner = map[string]string{"TRANSACTION": "Transaction", "SESSION": "Session"}[owner]
-		sessions = append(sessions, s)
-		return err
-	})
-	if tsqlRaised(err, noServerState, noPermission, noDatabaseState) {
-		err = fmt.Errorf("seeing other sessions needs GRANT VIEW SERVER STATE (VIEW DATABASE STATE on Azure SQL Database): %w", err)
-	}
-	if err != nil {
-		return nil, err
-	}
-	return sessions, nil
 }

@@ -1,0 +1,37 @@
+package engine
+
+import (
+	"errors"
+	"strings"
+)
+
+func (postgres) Classify(err error) Fault {
+	switch sqlState(err) {
+	case "55P03", "40P01":
+		return Transient
+	case "40001":
+		return Stale
+	case "22012":
+		return Fenced
+	default:
+		return Other
+	}
+}
+
+func (postgres) CommitRefused(err error) bool {
+	state := sqlState(err)
+	if state == "" {
+		// pgx's words for a COMMIT that was answered with ROLLBACK.
+		return strings.Contains(err.Error(), "commit unexpectedly resulted in rollback")
+	}
+	// A lost connection, a shutdown or an I/O error can follow the commit.
+	return !strings.Contains("08 53 57 58 XX", state[:2]) && state != "40003"
+}
+
+func sqlState(err error) string {
+	var raised interface{ SQLState() string }
+	if errors.As(err, &raised) && len(raised.SQLState()) == 5 {
+		return raised.SQLState()
+	}
+	return ""
+}
