@@ -63,10 +63,11 @@ func registerRead[R gormx.Registrar](p *Plugin, c gormx.Chain[R], e engine.Engin
 }
 
 func guard[R gormx.Registrar](c gormx.Chain[R], e engine.Engine, sql string) error {
-	if !engine.Is[engine.RollbackProber](e) {
+	prober, ok := e.(engine.RollbackProber)
+	if !ok {
 		return nil
 	}
-	return gormx.Wrap(c, sql, txn.Guard)
+	return gormx.Wrap(c, sql, func(next gormx.Callback) gormx.Callback { return txn.Guard(prober, next) })
 }
 
 // commitOwnTransaction ends the plugin's transaction where GORM would end its own. GORM must not:

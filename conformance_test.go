@@ -80,22 +80,13 @@ func (conformance) NoUpdateIsLostAtAnyIsolation(w *world) {
 		levels = levels[:3] // its higher levels are PostgreSQL's snapshots, and off by default
 	}
 	for _, level := range levels {
-		before, want := w.total(), 4*5
-		stale := w.Engine == testdb.Postgres && level >= sql.LevelRepeatableRead
+		before := w.total()
 		inParallel(4, func(worker int) {
 			for range 5 {
-				err := applock.WithAppLock([]*gorm.DB{w.db, w.rival}[worker%2], "counter", increment, applock.Isolation(level))
-				if stale {
-					assert.ErrorIs(w, err, applock.ErrStaleSnapshot)
-				} else {
-					assert.NoError(w, err)
-				}
+				assert.NoError(w, applock.WithAppLock([]*gorm.DB{w.db, w.rival}[worker%2], "counter", increment, applock.Isolation(level)))
 			}
 		})
-		if stale {
-			want = 0
-		}
-		assert.Equal(w, want, w.total()-before, level)
+		assert.Equal(w, 4*5, w.total()-before, level)
 	}
 }
 

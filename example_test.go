@@ -181,3 +181,20 @@ func ExampleInspect() {
 	}))
 	// Output: true Exclusive true 0
 }
+
+func ExampleError() {
+	db, closeDB := openExample()
+	defer closeDB()
+	must(db.WithAppLock("invoice:481", func(*gorm.DB) error {
+		finalize := nothing
+
+		err := db.WithAppLock("invoice:481", finalize, applock.Timeout(0))
+		var refusal *applock.Error
+		if errors.As(err, &refusal) && errors.Is(err, applock.ErrTimeout) {
+			fmt.Println(refusal.Resource, "is busy")
+		}
+
+		return nil
+	}))
+	// Output: invoice:481 is busy
+}

@@ -4,6 +4,8 @@ import (
 	"context"
 	"database/sql"
 	"database/sql/driver"
+	"fmt"
+	"regexp"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -15,6 +17,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"gorm.io/driver/postgres"
 	"gorm.io/gorm"
+	"gorm.io/gorm/logger"
 
 	"github.com/gorm-applock/applock"
 	"github.com/gorm-applock/applock/internal/testdb"
@@ -133,72 +136,6 @@ func TestConnectionThatDiedInThePoolIsSkipped(t *testing.T) {
 	}, testdb.Postgres)
 }
 
-// A statement can end the transaction on the server. What fn writes after swallowing that
-// error would otherwise commit by itself, without the lock.
-func TestServerRollbackUnderFnStoresNothing(t *testing.T) {
-	each(t, func(w *world) {
-		w.createCounter()
-		pools := []*gorm.DB{w.db}
-		if w.Engine == testdb.MySQL {
-			w.DSN += "&autocommit=0"
-			pools = append(pools, w.pool())
-		}
-		for name, provoke := range serverRollbacks(w) {
-			for _, db := range pools {
-				assert.Error(w, applock.WithAppLock(db, "a", func(tx *gorm.DB) error {
-					require.Error(w, provoke(tx), name)
-					tx.Create(&counter{ID: 99})
-					return nil
-				}), name)
-				assert.ErrorIs(w, w.rival.Take(&counter{}, 99).Error, gorm.ErrRecordNotFound, name)
-				assert.False(w, w.busy("a"))
-			}
-		}
-	}, testdb.SQLite, testdb.Postgres, testdb.MySQL)
-}
-
-func serverRollbacks(w *world) map[string]func(*gorm.DB) error {
-	exec := func(sql string) func(*gorm.DB) error { return func(tx *gorm.DB) error { return tx.Exec(sql).Error } }
-	switch w.Engine {
-	case testdb.SQLite:
-		return map[string]func(*gorm.DB) error{"OR ROLLBACK": exec("INSERT OR ROLLBACK INTO counters VALUES (1, 0)")}
-	case testdb.Postgres:
-		return map[string]func(*gorm.DB) error{"any error": exec("SELECT 1 / 0")}
-	}
-	require.NoError(w, w.rival.Create(&[]counter{{ID: 2}, {ID: 3}, {ID: 4}, {ID: 5}, {ID: 6}}).Error)
-	// InnoDB rolls back the lighter of two deadlocked transactions, whichever waits first.
-	deadlock := func(second func(*gorm.DB) error) func(*gorm.DB) error {
-		return func(tx *gorm.DB) error {
-			heavy := w.rival.Begin()
-			defer heavy.Rollback()
-			for id := 3; id <= 6; id++ {
-				require.NoError(w, heavy.Exec("UPDATE counters SET total = total + 1 WHERE id = ?", id).Error)
-			}
-			require.NoError(w, tx.Exec("UPDATE counters SET total = total + 1 WHERE id = 1").Error)
-			blocked := start(func() error { return heavy.Exec("UPDATE counters SET total = 1 WHERE id = 1").Error })
-			defer func() { <-blocked }()
-			return second(tx)
-		}
-	}
-	return map[string]func(*gorm.DB) error{
-		"Exec": deadlock(exec("UPDATE counters SET total = 1 WHERE id = 3")),
-		"Scan": deadlock(func(tx *gorm.DB) error {
-			return tx.Raw("SELECT id FROM counters ORDER BY id FOR UPDATE").Scan(&[]int{}).Error
-		}),
-	}
-}
-
-func TestHarmlessStatementErrorLetsTheRestCommit(t *testing.T) {
-	each(t, func(w *world) {
-		w.createCounter()
-		require.NoError(w, applock.WithAppLock(w.db, "a", func(tx *gorm.DB) error {
-			require.Error(w, tx.Create(&counter{ID: 1}).Error)
-			return increment(tx)
-		}))
-		assert.Equal(w, 1, w.total())
-	}, testdb.SQLite, testdb.MySQL)
-}
-
 func TestRetryRecoversFromARowDeadlock(t *testing.T) {
 	each(t, func(w *world) {
 		w.createCounter()
@@ -271,4 +208,85 @@ func TestPanickingObserverLeavesNothing(t *testing.T) {
 			assert.False(w, w.busy("a"))
 		}
 	})
+}
+
+// panicsOn is a logger that panics at the first statement that matches.
+type panicsOn struct {
+	logger.Interface
+	statement *regexp.Regexp
+	fired     atomic.Bool
+}
+
+func (l *panicsOn) Trace(_ context.Context, _ time.Time, line func() (string, int64), _ error) {
+	if sql, _ := line(); l.statement.MatchString(sql) && !l.fired.Swap(true) {
+		panic(errBoom)
+	}
+}
+
+func TestPanickingLoggerLeavesNothing(t *testing.T) {
+	each(t, func(w *world) {
+		require.NoError(w, applock.WithAppLock(w.db, "a", nothing)) // so that the first lock statement is the one that locks
+		calls := []func(*gorm.DB){
+			func(db *gorm.DB) { _ = applock.WithAppLock(db, "a", w.mustNotRun) },
+			func(db *gorm.DB) { db.Scopes(applock.Lock("a")).Exec("SELECT 1") },
+			func(db *gorm.DB) {
+				_ = db.Transaction(func(tx *gorm.DB) error { return applock.Acquire(tx, []string{"a"}) })
+			},
+		}
+		if w.Engine != testdb.SQLite {
+			calls = append(calls, func(db *gorm.DB) { _ = applock.WithSessionLock(db, "a", idle) })
+		}
+		for i, call := range calls {
+			log := &panicsOn{Interface: logger.Discard, statement: regexp.MustCompile("sp_getapplock|pg_try_advisory|GET_LOCK|PRAGMA")}
+			assert.PanicsWithValue(w, errBoom, func() { call(w.db.Session(&gorm.Session{Logger: log})) }, i)
+			assert.Zero(w, sqlDB(w, w.db).Stats().InUse, i)
+			w.awaitFree("a")
+		}
+	})
+}
+
+func TestServersLimitOnStatementsIsATimeout(t *testing.T) {
+	each(t, func(w *world) {
+		switch {
+		case w.Engine == testdb.Postgres:
+			w.DSN += "&statement_timeout=200"
+		case w.MariaDB:
+			w.DSN += "&max_statement_time=0.2"
+		default:
+			w.DSN += "&max_execution_time=200"
+		}
+		db, release := w.pool(), w.hold(w.rival, "b")
+		assert.ErrorIs(w, applock.WithAppLock(db, "b", w.mustNotRun), applock.ErrTimeout)
+		assert.ErrorIs(w, applock.WithAppLocks(db, []string{"a", "b"}, w.mustNotRun), applock.ErrTimeout)
+		assert.ErrorIs(w, applock.WithAppLock(db, "b", w.mustNotRun, repeatableRead), applock.ErrTimeout)
+		require.NoError(w, db.Transaction(func(tx *gorm.DB) error {
+			assert.ErrorIs(w, applock.Acquire(tx, []string{"a", "b"}), applock.ErrTimeout)
+			assert.False(w, w.busy("a"))
+			return tx.Exec("SELECT 1").Error
+		}))
+
+		var events recorder
+		done := start(func() error {
+			return applock.WithAppLock(db, "b", nothing, applock.Retry(100), applock.Observe(&events))
+		})
+		w.await("a retry", func() bool { return len(events.of(applock.EventRetry)) > 0 })
+		release()
+		assert.NoError(w, <-done)
+	}, testdb.Postgres, testdb.MySQL)
+}
+
+func TestOperatorsCancelIsNoTimeout(t *testing.T) {
+	each(t, func(w *world) {
+		w.hold(w.rival, "b")
+		for _, names := range [][]string{{"b"}, {"a", "b"}} {
+			done := start(func() error { return applock.WithAppLocks(w.db, names, w.mustNotRun, applock.Retry(3)) })
+			w.awaitServerWaiters(1)
+			infos, err := applock.Inspect(w.rival, "b")
+			require.NoError(w, err)
+			cancel := map[testdb.Engine]string{testdb.Postgres: "SELECT pg_cancel_backend(%d)", testdb.MySQL: "KILL QUERY %d"}[w.Engine]
+			require.NoError(w, w.rival.Exec(fmt.Sprintf(cancel, infos[len(infos)-1].SessionID)).Error)
+			assert.ErrorIs(w, <-done, applock.ErrCanceled)
+			assert.False(w, w.busy("a"))
+		}
+	}, testdb.Postgres, testdb.MySQL)
 }

@@ -2,8 +2,6 @@ package applock
 
 import (
 	"context"
-	"crypto/rand"
-	"errors"
 
 	"gorm.io/gorm"
 
@@ -64,27 +62,6 @@ func NamesOf(db *gorm.DB, record any) ([]string, error) {
 		names = append(names, l.Name)
 	}
 	return names, nil
-}
-
-// Check finds at start-up what would otherwise fail on first use: a missing plugin, a bad
-// template of one of the models, or a server, principal or isolation level that refuses
-// locks. It takes and releases one lock, on a name that nobody else uses.
-func Check(db *gorm.DB, models ...any) error {
-	p, err := pluginOf(db)
-	if err != nil {
-		return err
-	}
-	var errs []error
-	for _, m := range models {
-		_, err := p.locker.Models.OfRecord(db, m)
-		errs = append(errs, err)
-	}
-	unobserved := setting(func(c *config) { c.Observers, c.Intercepts, c.Strict = nil, nil, false })
-	err = WithAppLock(db, "applock:check:"+rand.Text(), func(*gorm.DB) error { return nil }, Timeout(0), Retry(0), unobserved)
-	if !errors.Is(err, ErrTimeout) { // SQLite has another writer, which is no fault
-		errs = append(errs, err)
-	}
-	return errors.Join(errs...)
 }
 
 // SkipModelLocks returns a context under which writes, with their associations and hooks,

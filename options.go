@@ -110,9 +110,10 @@ func Isolation(level sql.IsolationLevel) Option {
 	return setting(func(c *config) { c.Isolation = level })
 }
 
-// AllowStaleSnapshot lets a repeatable-read or serializable transaction lock on
-// PostgreSQL, where it may then miss what the previous holder committed. Without it
-// such a request is [ErrStaleSnapshot].
+// AllowStaleSnapshot lets a repeatable-read or serializable transaction that is already open
+// take a new name on PostgreSQL, where it may then miss what the previous holder committed.
+// Without it such a request is [ErrStaleSnapshot]. The names that the plugin takes as it begins
+// a transaction are safe at every level.
 func AllowStaleSnapshot() Option { return setting(func(c *config) { c.AllowStale = true }) }
 
 // StrictOrder refuses, with [ErrLockOrder], the requests that can deadlock: an upgrade,

@@ -2,7 +2,6 @@ package applock_test
 
 import (
 	"context"
-	"database/sql"
 	"strings"
 	"sync"
 	"testing"
@@ -115,23 +114,6 @@ func TestMySQLRefusesATransactionWhoseEndItCannotSee(t *testing.T) {
 	}, testdb.MySQL)
 }
 
-func TestPostgresSnapshots(t *testing.T) {
-	each(t, func(w *world) {
-		strict := w.begin(w.db, &sql.TxOptions{Isolation: sql.LevelRepeatableRead})
-		assert.ErrorIs(w, applock.Acquire(strict, []string{"a"}), applock.ErrStaleSnapshot)
-		assert.ErrorIs(w, applock.Acquire(strict, []string{"a", "b"}), applock.ErrStaleSnapshot)
-		assert.False(w, w.busy("a"))
-
-		sqlDB(w, w.rival).SetMaxOpenConns(1)
-		require.NoError(w, w.rival.Exec("SET default_transaction_isolation = serializable").Error)
-		assert.ErrorIs(w, applock.Check(w.rival), applock.ErrStaleSnapshot)
-		assert.NoError(w, applock.WithAppLock(w.rival, "a", nothing, applock.Isolation(sql.LevelReadCommitted)))
-		assert.NoError(w, applock.WithAppLock(w.rival, "a", func(tx *gorm.DB) error {
-			return applock.Acquire(tx, []string{"b", "c"})
-		}, applock.AllowStaleSnapshot()))
-	}, testdb.Postgres)
-}
-
 func TestSQLiteRefusesATransactionThatReadFirst(t *testing.T) {
 	each(t, func(w *world) {
 		w.createCounter()
@@ -215,5 +197,14 @@ func TestReadOnlyMySQLServerIsRefused(t *testing.T) {
 	t.Parallel()
 	w := newWorld(t, testdb.NewPrivate(t, testdb.MySQL))
 	require.NoError(t, w.db.Exec("SET GLOBAL read_only = ON").Error)
+	assert.ErrorIs(t, applock.WithAppLock(w.db, "a", w.mustNotRun), applock.ErrUnsupported)
+}
+
+// Aurora's readers have this setting, and read_only off.
+func TestMySQLServerWithReadOnlyInnoDBIsRefused(t *testing.T) {
+	t.Parallel()
+	d := testdb.NewPrivate(t, testdb.MySQL)
+	d.Reconfigure(t, "--innodb-read-only")
+	w := newWorld(t, d)
 	assert.ErrorIs(t, applock.WithAppLock(w.db, "a", w.mustNotRun), applock.ErrUnsupported)
 }

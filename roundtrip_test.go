@@ -11,22 +11,24 @@ import (
 	"github.com/gorm-applock/applock/internal/testdb"
 )
 
+// roundTrips is the least of a few runs, which leaves out a new connection's set-up and an idle one's ping.
+func roundTrips(w *world, proxy *testdb.Proxy, run func() error) int64 {
+	least := int64(1 << 30)
+	for range 4 {
+		before := proxy.RoundTrips()
+		require.NoError(w, run())
+		least = min(least, proxy.RoundTrips()-before)
+	}
+	return least
+}
+
 func TestExtraRoundTrips(t *testing.T) {
 	each(t, func(w *world) {
 		w.createCounter()
 		w.createModels()
 		w, proxy := w.proxied()
 		bare := w.Open(w)
-		// The least of a few runs leaves out a new connection's set-up and an idle one's ping.
-		count := func(run func() error) int64 {
-			least := int64(1 << 30)
-			for range 4 {
-				before := proxy.RoundTrips()
-				require.NoError(w, run())
-				least = min(least, proxy.RoundTrips()-before)
-			}
-			return least
-		}
+		count := func(run func() error) int64 { return roundTrips(w, proxy, run) }
 		release := map[testdb.Engine]int64{testdb.MySQL: 1}[w.Engine]
 
 		unlocked := count(func() error { return bare.Transaction(increment) })

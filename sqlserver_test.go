@@ -2,11 +2,13 @@ package applock_test
 
 import (
 	"database/sql"
+	"errors"
 	"strconv"
 	"strings"
 	"testing"
 	"time"
 
+	mssql "github.com/microsoft/go-mssqldb"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"gorm.io/gorm"
@@ -127,12 +129,46 @@ func TestSQLServerReleasesTheNamesBeforeARefusal(t *testing.T) {
 
 func TestSQLServerReleaseAndHeld(t *testing.T) {
 	w, _ := scripted(t, map[string]tdspeer.Reply{
-		"sp_releaseapplock": {Errors: []int32{1223}, Out: code(-999).Out},
-		"APPLOCK_MODE":      {Out: map[string]any{"mode": "UpdateIntentExclusive"}},
+		"sp_releaseapplock":        code(-999),
+		"SET @mode = APPLOCK_MODE": {Out: map[string]any{"mode": "UpdateIntentExclusive"}},
 	})
 	tx := w.begin(w.db)
 	assert.ErrorIs(t, applock.Release(tx, "a"), applock.ErrNotHeld)
 	assert.Equal(t, applock.UpdateIntentExclusive, w.held(tx, "a"))
+}
+
+func TestSQLServerReleaseOfANameNotHeldRaisesNoError(t *testing.T) {
+	each(t, func(w *world) {
+		w.createCounter()
+		require.NoError(w, w.db.Transaction(func(tx *gorm.DB) error {
+			require.NoError(w, tx.Exec("SET XACT_ABORT ON").Error)
+			assert.ErrorIs(w, applock.Release(tx, "a"), applock.ErrNotHeld)
+			return increment(tx)
+		}))
+		assert.Equal(w, 1, w.total())
+	}, testdb.SQLServer)
+}
+
+func TestSQLServerErrorOfCommitIsUnknownUnlessItProvesARollback(t *testing.T) {
+	for name, c := range map[string]struct {
+		reply   tdspeer.Reply
+		unknown bool
+	}{
+		"Azure failover":       {tdspeer.Reply{Errors: []int32{40197}}, true},
+		"Azure replica failed": {tdspeer.Reply{Errors: []int32{40143}}, true},
+		"ServerError":          {tdspeer.Reply{Errors: []int32{1205}, Fatal: true}, true},
+		"uncommittable":        {tdspeer.Reply{Errors: []int32{3930}}, false},
+	} {
+		t.Run(name, func(t *testing.T) {
+			w, peer := scripted(t, nil)
+			peer.AnswerNextCommit(c.reply)
+			err := applock.WithAppLock(w.db, "a", nothing, applock.Retry(3))
+			require.Error(t, err)
+			assert.Equal(t, c.unknown, errors.Is(err, applock.ErrCommitUnknown), err)
+			assert.Equal(t, c.reply.Fatal, errors.As(err, new(mssql.ServerError)))
+			assert.Equal(t, "begin statement commit", kinds(peer))
+		})
+	}
 }
 
 func TestSQLServerRollbackUnderFnStoresNothing(t *testing.T) {
@@ -155,7 +191,7 @@ func TestSQLServerRetriesARowDeadlock(t *testing.T) {
 
 func TestSQLServerUnansweredCommitIsNotRetried(t *testing.T) {
 	w, peer := scripted(t, nil)
-	peer.DropNextCommit()
+	peer.AnswerNextCommit(tdspeer.Reply{Drop: true})
 	assert.ErrorIs(t, applock.WithAppLock(w.db, "a", nothing, applock.Retry(3)), applock.ErrCommitUnknown)
 	assert.Equal(t, "begin statement commit", kinds(peer))
 }

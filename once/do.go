@@ -43,7 +43,13 @@ func DoIn[T any](db *gorm.DB, table Table, op Op, fn func(tx *gorm.DB) (T, error
 		}
 	}
 
-	noSavepoint := gormx.InTransaction(db) && db.DisableNestedTransaction
+	joined := gormx.InTransaction(db)
+	if joined && !db.DryRun {
+		if err := gormx.RequireOpen(db); err != nil {
+			return result, false, s.failed(db, "write", err)
+		}
+	}
+	noSavepoint := joined && db.DisableNestedTransaction
 	err = applock.WithAppLock(db, op.Resource, func(tx *gorm.DB) (err error) {
 		if tx.DryRun {
 			result, err = fn(tx)

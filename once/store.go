@@ -54,36 +54,42 @@ func (s store) render(statement string) string {
 func (s store) exec(db *gorm.DB, statement string, args ...any) (changed int64, err error) {
 	statement = s.render(statement)
 	defer trace(db, time.Now(), statement, &changed, &err)
-	if s.countsInOutput && len(args) > 0 {
-		args = append(args, sql.Named("changed", sql.Out{Dest: &changed}))
-		_, err = db.Statement.ConnPool.ExecContext(db.Statement.Context, statement+"; SET @changed = @@ROWCOUNT;", args...)
-		return changed, err
-	}
-	result, err := db.Statement.ConnPool.ExecContext(db.Statement.Context, statement, args...)
-	if err != nil {
-		return 0, err
-	}
-	return result.RowsAffected()
+	err = gormx.Guarded(db.Statement.ConnPool, func() error {
+		if s.countsInOutput && len(args) > 0 {
+			args = append(args, sql.Named("changed", sql.Out{Dest: &changed}))
+			_, err := db.Statement.ConnPool.ExecContext(db.Statement.Context, statement+"; SET @changed = @@ROWCOUNT;", args...)
+			return err
+		}
+		result, err := db.Statement.ConnPool.ExecContext(db.Statement.Context, statement, args...)
+		if err == nil {
+			changed, err = result.RowsAffected()
+		}
+		return err
+	})
+	return changed, err
 }
 
 // query calls scan, unless it is nil, for each row, and returns their number.
 func (s store) query(db *gorm.DB, statement string, args []any, scan func(*sql.Rows) error) (found int64, err error) {
 	statement = s.render(statement)
 	defer trace(db, time.Now(), statement, &found, &err)
-	rows, err := db.Statement.ConnPool.QueryContext(db.Statement.Context, statement, args...)
-	if err != nil {
-		return 0, err
-	}
-	defer func() { err = errors.Join(err, rows.Close()) }()
-	for ; rows.Next(); found++ {
-		if scan == nil {
-			continue
+	err = gormx.Guarded(db.Statement.ConnPool, func() (err error) {
+		rows, err := db.Statement.ConnPool.QueryContext(db.Statement.Context, statement, args...)
+		if err != nil {
+			return err
 		}
-		if err := scan(rows); err != nil {
-			return found, err
+		defer func() { err = errors.Join(err, rows.Close()) }()
+		for ; rows.Next(); found++ {
+			if scan == nil {
+				continue
+			}
+			if err := scan(rows); err != nil {
+				return err
+			}
 		}
-	}
-	return found, rows.Err()
+		return rows.Err()
+	})
+	return found, err
 }
 
 func trace(db *gorm.DB, began time.Time, statement string, rows *int64, err *error) {

@@ -59,6 +59,11 @@ func (t Table) Add(tx *gorm.DB, msgs ...Message) error {
 	if !gormx.InTransaction(tx) {
 		return fmt.Errorf("outbox: Add: %w", applock.ErrNoTransaction)
 	}
+	if len(msgs) > 0 {
+		if err := gormx.RequireOpen(tx); err != nil {
+			return fmt.Errorf("outbox: add to %s: %w", t, err)
+		}
+	}
 	for len(msgs) > 0 {
 		var rows []string
 		var args []any

@@ -60,8 +60,12 @@ func (s *store) render(query string) string {
 	return gormx.NumberParameters(s.names.Replace(query), s.parameter)
 }
 
-func (s *store) exec(ctx context.Context, query string, args ...any) (sql.Result, error) {
-	return s.conn.ExecContext(ctx, s.render(query), args...)
+func (s *store) exec(ctx context.Context, query string, args ...any) (result sql.Result, err error) {
+	err = gormx.Guarded(s.conn, func() error {
+		result, err = s.conn.ExecContext(ctx, s.render(query), args...)
+		return err
+	})
+	return result, err
 }
 
 // change runs a statement and counts the rows that it changed.

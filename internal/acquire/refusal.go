@@ -33,6 +33,8 @@ type Refusal struct {
 func (a *Attempt) Refusal(stage Stage, answer engine.Answer) error {
 	code, err := answer.Code, answer.Cause
 	switch {
+	case code == 0:
+		code, err = engine.Invalid, engine.ErrNoCode
 	case code == engine.Deadlock:
 		err = lock.Wrap(lock.ErrDeadlock, err)
 	case a.Ctx.Err() != nil:

@@ -23,6 +23,15 @@ type Pool struct {
 	holders sync.Map // *Holder to a func() bool that says whether it is still open
 }
 
+// HasSpareConnection reports whether the pool could give one now without waiting.
+func (p *Pool) HasSpareConnection() bool {
+	if p.DB == nil {
+		return false
+	}
+	stats := p.DB.Stats()
+	return stats.MaxOpenConnections == 0 || stats.InUse < stats.MaxOpenConnections
+}
+
 // Pools is a plugin's pools. The zero value is ready.
 type Pools struct{ known sync.Map }
 

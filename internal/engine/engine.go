@@ -35,7 +35,7 @@ func New(dialect string) (Engine, error) {
 	case "sqlserver":
 		return sqlServer{}, nil
 	case "postgres":
-		return postgres{}, nil
+		return &postgres{}, nil
 	case "mysql":
 		return &mysql{}, nil
 	case "sqlite":
@@ -97,8 +97,11 @@ type RollbackProber interface {
 	InTransaction(ctx context.Context, c Conn, after Fault) bool
 }
 
-// Savepoints are the statements that a savepoint's name follows.
-type Savepoints struct{ Set, RollbackTo string }
+// Savepoints are the statements that a savepoint's name follows. Release is empty where a
+// savepoint costs nothing and the next of its name takes its place.
+type Savepoints struct{ Set, RollbackTo, Release string }
+
+var standardSavepoints = Savepoints{"SAVEPOINT ", "ROLLBACK TO SAVEPOINT ", "RELEASE SAVEPOINT "}
 
 // Fault is a kind of statement error.
 type Fault uint8

@@ -15,7 +15,7 @@ type Inspector interface {
 	Inspect(ctx context.Context, c Conn, key lock.Key) ([]SessionInfo, error)
 }
 
-var _ = []Inspector{sqlServer{}, postgres{}, (*mysql)(nil)}
+var _ = []Inspector{sqlServer{}, (*postgres)(nil), (*mysql)(nil)}
 
 // SessionInfo is a holder or waiter as the server sees it.
 type SessionInfo struct {

@@ -13,6 +13,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/gorm-applock/applock/internal/gormx"
 	"github.com/gorm-applock/applock/internal/lock"
 )
 
@@ -31,20 +32,19 @@ var (
 
 func (*mysql) Needed(_, neverGranted []lock.Lock) []lock.Lock { return neverGranted }
 
-func (*mysql) Savepoints() Savepoints { return Savepoints{"SAVEPOINT ", "ROLLBACK TO SAVEPOINT "} }
+func (*mysql) Savepoints() Savepoints {
+	return Savepoints{Set: "SAVEPOINT ", RollbackTo: "ROLLBACK TO SAVEPOINT "}
+}
 
 func (*mysql) InTransaction(ctx context.Context, c Conn, after Fault) bool {
-	var autocommit bool
-	if err := c.row(ctx, "SELECT @@autocommit = 1", nil, &autocommit); err != nil || !autocommit {
+	if after == Transient || after == Stale {
 		// Without autocommit a new transaction hides the end of the old one.
-		return err == nil && after != Transient && after != Stale
+		var autocommit bool
+		if err := c.row(ctx, "SELECT @@autocommit = 1", nil, &autocommit); err != nil || !autocommit {
+			return false
+		}
 	}
-	// Outside a transaction a savepoint is gone as soon as it is made.
-	_, err := c.Exec(ctx, "SAVEPOINT applock_probe")
-	if err == nil {
-		_, err = c.Exec(ctx, "RELEASE SAVEPOINT applock_probe")
-	}
-	return err == nil
+	return gormx.ProbeMySQL(ctx, c.Config.Dialector, c.Pool) == nil
 }
 
 func (*mysql) Effective(lock.Mode) lock.Mode { return lock.Exclusive }
@@ -79,7 +79,11 @@ func (m *mysql) lastDatabase() string {
 	return ""
 }
 
+// mysqlWritable is false on a replica. Aurora marks its readers with innodb_read_only alone.
+const mysqlWritable = "CONCAT(@@read_only) IN ('0', 'OFF') AND NOT @@innodb_read_only"
+
 func (m *mysql) Acquire(ctx context.Context, c Conn, r Request) (Answer, error) {
+	start := time.Now()
 	// COALESCE stops at the first name that is not granted, and gives its position,
 	// negated if the wait was interrupted.
 	const readOnly = math.MaxInt32
@@ -90,19 +94,21 @@ func (m *mysql) Acquire(ctx context.Context, c Conn, r Request) (Answer, error) 
 			fmt.Fprintf(&calls, "CASE GET_LOCK('%s', %s) WHEN 1 THEN NULL WHEN 0 THEN %d ELSE -%[3]d END, ",
 				mysqlName(database, l.Key), mysqlWait(r.Wait, i, l.NoWait), i+1)
 		}
-		return "COALESCE(IF(CONCAT(@@read_only) IN ('0', 'OFF'), NULL, " + strconv.Itoa(readOnly) + "), " + calls.String() + "0)"
+		return "COALESCE(IF(" + mysqlWritable + ", NULL, " + strconv.Itoa(readOnly) + "), " + calls.String() + "0)"
 	})
 	var answer Answer
 	taken := r.Locks // an error does not say how far the statement got
 	switch number := mysqlNumber(err); {
 	case number == mysqlDeadlock || number == mysqlUserLockDeadlock:
 		answer = Answer{Code: Deadlock, Cause: err}
-	case number == mysqlInterrupted || number == mysqlStatementTimeout || number == mariaStatementTimeout:
+	case number == mysqlStatementTimeout || number == mariaStatementTimeout:
+		answer = Answer{Code: TimedOut, Cause: err}
+	case number == mysqlInterrupted:
 		answer = Answer{Code: Canceled, Cause: err}
 	case err != nil:
 		return Answer{}, err
 	case !position.Valid:
-		return Answer{}, errNoCode
+		return Answer{}, ErrNoCode
 	case position.Int64 == 0:
 		return Answer{Code: Granted}, nil
 	case position.Int64 == readOnly:
@@ -111,7 +117,12 @@ func (m *mysql) Acquire(ctx context.Context, c Conn, r Request) (Answer, error) 
 		answer = Answer{Code: TimedOut, At: int(position.Int64) - 1}
 		taken = r.Locks[:answer.At]
 	default:
-		answer = Answer{Code: Canceled, At: int(-position.Int64) - 1}
+		// KILL QUERY and the limit on statements look alike. Each server runs one of the comments.
+		waited, limit := time.Since(start), 0.0
+		if err := c.row(ctx, "SELECT /*M! 1000 * @@max_statement_time + */ /*!50700 @@max_execution_time + */ 0", nil, &limit); err != nil {
+			return Answer{}, err
+		}
+		answer = interrupted(int(-position.Int64)-1, waited, time.Duration(limit*float64(time.Millisecond)), "limit on statements")
 	}
 	keys := make([]lock.Key, len(taken))
 	for i, l := range taken {

@@ -7,19 +7,24 @@ import (
 	"fmt"
 	"strconv"
 	"strings"
+	"sync/atomic"
+	"time"
 
 	"github.com/gorm-applock/applock/internal/lock"
 )
 
-type postgres struct{}
+type postgres struct {
+	// snapshotByDefault says that the last connection's default level was repeatable read or serializable.
+	snapshotByDefault atomic.Bool
+}
 
-var _ Server = postgres{}
+var _ Server = (*postgres)(nil)
 
-func (postgres) Needed(wanted, _ []lock.Lock) []lock.Lock { return wanted }
+func (*postgres) Needed(wanted, _ []lock.Lock) []lock.Lock { return wanted }
 
-func (postgres) Savepoints() Savepoints { return Savepoints{"SAVEPOINT ", "ROLLBACK TO SAVEPOINT "} }
+func (*postgres) Savepoints() Savepoints { return standardSavepoints }
 
-func (postgres) Effective(mode lock.Mode) lock.Mode {
+func (*postgres) Effective(mode lock.Mode) lock.Mode {
 	if mode == lock.Shared || mode == lock.IntentShared {
 		return lock.Shared
 	}
@@ -97,13 +102,43 @@ BEGIN
 			WHEN deadlock_detected THEN answer := 8 * coalesce(at, 0) + 5;
 		END;
 	END IF;
-	PERFORM set_config('applock.answer', coalesce(answer, 1)::text, true);
-END $$; SELECT generate_series(1, current_setting('applock.answer')::int)`
+	PERFORM set_config('applock.answer', coalesce(answer, 1)::text, %[8]t);
+END $$; `
 
-func (p postgres) Acquire(ctx context.Context, c Conn, r Request) (Answer, error) {
+const (
+	pgLastAnswer   = "current_setting('applock.answer')::int"
+	pgSelectAnswer = "SELECT generate_series(1, " + pgLastAnswer + ")"
+)
+
+func (p *postgres) Acquire(ctx context.Context, c Conn, r Request) (Answer, error) {
+	start := time.Now()
+	acquire := p.lockTransaction
 	if r.Owner == Session {
-		return p.lockSession(ctx, c, r)
+		acquire = p.lockSession
+	} else if r.Unused {
+		acquire = p.lockFirst
 	}
+	answer, err := acquire(ctx, c, r)
+	if err != nil || answer.Code != Canceled {
+		return answer, err
+	}
+	return p.explainCancel(ctx, c, r, answer.At, time.Since(start))
+}
+
+// explainCancel tells statement_timeout from a cancellation. They differ only in their message,
+// which may be in any language.
+func (*postgres) explainCancel(ctx context.Context, c Conn, r Request, at int, waited time.Duration) (Answer, error) {
+	if r.Owner == Transaction && !r.Joined { // it may have failed, and will be rolled back
+		if _, err := c.Exec(ctx, "ROLLBACK AND CHAIN"); err != nil {
+			return Answer{}, err
+		}
+	}
+	var limit time.Duration
+	err := c.row(ctx, "SELECT setting::bigint FROM pg_settings WHERE name = 'statement_timeout'", nil, &limit)
+	return interrupted(at, waited, limit*time.Millisecond, "statement_timeout"), err
+}
+
+func (p *postgres) lockTransaction(ctx context.Context, c Conn, r Request) (Answer, error) {
 	if len(r.Locks) > 1 {
 		return p.lockMany(ctx, c, r)
 	}
@@ -115,7 +150,7 @@ func (p postgres) Acquire(ctx context.Context, c Conn, r Request) (Answer, error
 	return p.lockMany(ctx, c, r)
 }
 
-func (p postgres) lockOne(ctx context.Context, c Conn, r Request, wait bool) (Answer, error) {
+func (p *postgres) lockOne(ctx context.Context, c Conn, r Request, wait bool) (Answer, error) {
 	timeout := ""
 	if wait {
 		timeout = strconv.FormatInt(max(milliseconds(r.Wait), 0), 10) // 0 is for ever
@@ -125,30 +160,51 @@ func (p postgres) lockOne(ctx context.Context, c Conn, r Request, wait bool) (An
 	if err == nil {
 		return pgAnswer(code)
 	}
-	refusal, refused := map[string]Code{"55P03": TimedOut, "57014": Canceled, "40P01": Deadlock}[sqlState(err)]
-	if refused && !r.Joined {
+	return pgFailure(r, err)
+}
+
+// pgFailure is the answer for a lock statement that raised an error, and so aborted its transaction.
+func pgFailure(r Request, err error) (Answer, error) {
+	refusal, refused := map[string]Code{"55P03": TimedOut, pgQueryCanceled: Canceled, "40P01": Deadlock}[sqlState(err)]
+	if refused && !r.Joined && r.Owner == Transaction {
 		return Answer{Code: refusal}, nil
 	}
 	return Answer{}, err
 }
 
-func (p postgres) lockMany(ctx context.Context, c Conn, r Request) (Answer, error) {
-	var keys, shared, waits []string
-	for _, l := range r.Locks {
-		keys = append(keys, strconv.FormatInt(postgresKey(l.Key), 10))
-		shared = append(shared, strconv.FormatBool(p.Effective(l.Mode) == lock.Shared)[:1])
-		waits = append(waits, strconv.FormatBool(!l.NoWait)[:1])
-	}
-	owner, begin := "_xact", ""
+const pgQueryCanceled = "57014"
+
+func (p *postgres) lockMany(ctx context.Context, c Conn, r Request) (Answer, error) {
+	begin := ""
 	if r.Owner == Session {
-		owner, begin = "", pgBeginSession
+		begin = pgBeginSession
 	}
-	code, err := c.Exec(ctx, begin+fmt.Sprintf(pgLockMany,
-		strings.Join(keys, ","), strings.Join(shared, ","), strings.Join(waits, ","), milliseconds(r.Wait), r.AllowStale, owner, len(keys)))
+	code, err := c.Exec(ctx, begin+p.lockBlock(r, true)+pgSelectAnswer)
 	if err != nil {
-		return Answer{}, err
+		return pgFailure(r, err)
 	}
 	return pgAnswer(code)
+}
+
+// lockBlock fills in pgLockMany. Unless its answer is local, that outlasts a commit.
+func (p *postgres) lockBlock(r Request, localAnswer bool) string {
+	keys, shared, waits := p.arrays(r.Locks)
+	owner := "_xact"
+	if r.Owner == Session {
+		owner = ""
+	}
+	return fmt.Sprintf(pgLockMany, keys, shared, waits, milliseconds(r.Wait), r.AllowStale, owner, len(r.Locks), localAnswer)
+}
+
+// arrays spells the elements of three array literals: the keys, which are shared, and which may wait.
+func (p *postgres) arrays(locks []lock.Lock) (keys, shared, waits string) {
+	var all [3][]string
+	for _, l := range locks {
+		all[0] = append(all[0], strconv.FormatInt(postgresKey(l.Key), 10))
+		all[1] = append(all[1], strconv.FormatBool(p.Effective(l.Mode) == lock.Shared)[:1])
+		all[2] = append(all[2], strconv.FormatBool(!l.NoWait)[:1])
+	}
+	return strings.Join(all[0], ","), strings.Join(all[1], ","), strings.Join(all[2], ",")
 }
 
 func pgAnswer(code int64) (Answer, error) {
@@ -165,12 +221,12 @@ func pgAnswer(code int64) (Answer, error) {
 	case pgDeadlock:
 		return Answer{Code: Deadlock, At: at}, nil
 	case pgStale:
-		return Answer{Code: Invalid, Cause: fmt.Errorf("%w: at repeatable read and serializable, PostgreSQL fixes the snapshot before the wait; "+
-			"use Isolation(sql.LevelReadCommitted) or AllowStaleSnapshot()", lock.ErrStaleSnapshot)}, nil
+		return Answer{Code: Invalid, Cause: fmt.Errorf("%w: at repeatable read and serializable, PostgreSQL fixes the snapshot at a transaction's first statement; "+
+			"have WithAppLocks begin the transaction and take all its names, or use Isolation(sql.LevelReadCommitted) or AllowStaleSnapshot()", lock.ErrStaleSnapshot)}, nil
 	case pgStandby:
 		return onReplica, nil
 	default:
-		return Answer{}, errNoCode
+		return Answer{}, ErrNoCode
 	}
 }
 
@@ -185,7 +241,7 @@ func pgOwnLocks(key int64) string {
 
 // Held answers with a row count, as a statement without parameters is sent whole
 // and leaves no portal, and so no snapshot, open under a session lock.
-func (postgres) Held(ctx context.Context, c Conn, _ Owner, key lock.Key) (lock.Mode, error) {
+func (*postgres) Held(ctx context.Context, c Conn, _ Owner, key lock.Key) (lock.Mode, error) {
 	rows, err := c.Exec(ctx, "SELECT FROM generate_series(1, (SELECT max(CASE l.mode WHEN 'ExclusiveLock' THEN 2 ELSE 1 END) FROM "+pgOwnLocks(postgresKey(key))+"))")
 	return [...]lock.Mode{lock.NoLock, lock.Shared, lock.Exclusive}[rows], err
 }

@@ -5,7 +5,7 @@ import (
 	"strings"
 )
 
-func (postgres) Classify(err error) Fault {
+func (*postgres) Classify(err error) Fault {
 	switch sqlState(err) {
 	case "55P03", "40P01":
 		return Transient
@@ -18,11 +18,11 @@ func (postgres) Classify(err error) Fault {
 	}
 }
 
-func (postgres) CommitRefused(err error) bool {
+func (*postgres) CommitRefused(err error) bool {
 	state := sqlState(err)
 	if state == "" {
-		// pgx's words for a COMMIT that was answered with ROLLBACK.
-		return strings.Contains(err.Error(), "commit unexpectedly resulted in rollback")
+		// pgx's and lib/pq's words for a transaction that had already failed.
+		return strings.Contains(err.Error(), "commit unexpectedly resulted in rollback") || strings.Contains(err.Error(), "operation in a failed transaction")
 	}
 	// A lost connection, a shutdown or an I/O error can follow the commit.
 	return !strings.Contains("08 53 57 58 XX", state[:2]) && state != "40003"

@@ -9,7 +9,7 @@ import (
 	"github.com/gorm-applock/applock/internal/lock"
 )
 
-func (postgres) Inspect(ctx context.Context, c Conn, key lock.Key) ([]SessionInfo, error) {
+func (*postgres) Inspect(ctx context.Context, c Conn, key lock.Key) ([]SessionInfo, error) {
 	query := `SELECT coalesce(l.pid, 0), l.mode = 'ShareLock', l.granted,
 	coalesce(a.client_hostname, host(a.client_addr), ''), coalesce(a.application_name, ''),
 	coalesce(1e6 * extract(epoch FROM clock_timestamp() - a.xact_start), 0)::bigint,

@@ -45,10 +45,10 @@ type Read struct{ Hint, Suffix string }
 
 var (
 	_ = []SnapshotReader{(*mysql)(nil)}
-	_ = []UpsertFencer{postgres{}, (*mysql)(nil), sqlite{}}
+	_ = []UpsertFencer{(*postgres)(nil), (*mysql)(nil), sqlite{}}
 )
 
-func (postgres) Read(p Purpose) Read {
+func (*postgres) Read(p Purpose) Read {
 	return Read{Suffix: [...]string{ForUpdate: " FOR NO KEY UPDATE", ForShare: " FOR SHARE", ForUpsert: " FOR NO KEY UPDATE"}[p]}
 }
 

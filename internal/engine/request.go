@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"database/sql"
 	"fmt"
 	"time"
 
@@ -26,17 +27,20 @@ type Request struct {
 	// Wait bounds all locks together; it may be 0 or lock.Forever.
 	Wait time.Duration
 	// Joined says that the transaction was open before, and goes on after a refusal.
-	Joined     bool
+	Joined bool
+	// Unused says that the transaction has sent nothing but BEGIN, at the level Isolation.
+	Unused     bool
+	Isolation  sql.IsolationLevel
 	AllowStale bool
 }
 
-// Code is an answer, numbered as by sp_getapplock.
+// Code is an answer. The refusals are numbered as by sp_getapplock.
 type Code int
 
-// The answers.
+// The answers. The zero Code is none, so that an engine cannot grant by mistake.
 const (
-	Granted          Code = 0
-	GrantedAfterWait Code = 1
+	Granted          Code = 1
+	GrantedAfterWait Code = 2
 	TimedOut         Code = -1
 	Canceled         Code = -2
 	Deadlock         Code = -3
@@ -55,10 +59,19 @@ type Answer struct {
 // Granted reports whether the locks are held.
 func (a Answer) Granted() bool { return a.Code == Granted || a.Code == GrantedAfterWait }
 
-var (
-	errNoCode = fmt.Errorf("%w: the server sent no return code", lock.ErrInvalid)
-	onReplica = Answer{Code: Invalid, Cause: fmt.Errorf("%w: the database is read-only, and a lock on a replica excludes nobody on the primary", lock.ErrUnsupported)}
-)
+// ErrNoCode is the error for a reply that is neither a grant nor a refusal.
+var ErrNoCode = fmt.Errorf("%w: the server sent no return code", lock.ErrInvalid)
+
+var onReplica = Answer{Code: Invalid, Cause: fmt.Errorf("%w: the database is read-only, and a lock on a replica excludes nobody on the primary", lock.ErrUnsupported)}
+
+// interrupted is the answer for a wait that the server broke off after so long. Past its own
+// limit on statements, which may be 0 for none, that is a timeout.
+func interrupted(at int, waited, limit time.Duration, setting string) Answer {
+	if limit > 0 && waited >= limit {
+		return Answer{Code: TimedOut, At: at, Cause: fmt.Errorf("the server's %s of %s ended the wait", setting, limit)}
+	}
+	return Answer{Code: Canceled, At: at}
+}
 
 // maxWait keeps a wait, and the arithmetic on it, within 32 bits of milliseconds.
 const maxWait = 20 * 24 * time.Hour

@@ -8,6 +8,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/gorm-applock/applock/internal/gormx"
 	"github.com/gorm-applock/applock/internal/lock"
 )
 
@@ -21,12 +22,10 @@ var (
 
 func (sqlite) Needed(_, neverGranted []lock.Lock) []lock.Lock { return neverGranted }
 
-func (sqlite) Savepoints() Savepoints { return Savepoints{"SAVEPOINT ", "ROLLBACK TO SAVEPOINT "} }
+func (sqlite) Savepoints() Savepoints { return standardSavepoints }
 
 func (sqlite) InTransaction(ctx context.Context, c Conn, _ Fault) bool {
-	// If this succeeds, it gives the rollback that follows something to end.
-	_, err := c.Pool.ExecContext(ctx, "BEGIN")
-	return err != nil
+	return gormx.ProbeSQLite(ctx, c.Pool) == nil
 }
 
 func (sqlite) Effective(lock.Mode) lock.Mode { return lock.Exclusive }

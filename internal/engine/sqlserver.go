@@ -25,7 +25,7 @@ var (
 func (sqlServer) Needed(wanted, _ []lock.Lock) []lock.Lock { return wanted }
 
 func (sqlServer) Savepoints() Savepoints {
-	return Savepoints{"SAVE TRANSACTION ", "ROLLBACK TRANSACTION "}
+	return Savepoints{Set: "SAVE TRANSACTION ", RollbackTo: "ROLLBACK TRANSACTION "}
 }
 
 func (sqlServer) Effective(mode lock.Mode) lock.Mode { return mode }
@@ -62,8 +62,9 @@ IF CAST(DATABASEPROPERTYEX(DB_NAME(), 'Updateability') AS nvarchar(128)) = N'REA
 	IF RIGHT(@flags, 1) = N'0' OR (@wait < 0 AND @p4 >= 0) SET @wait = 0;
 	EXEC @rc = sys.sp_getapplock @Resource = @resource, @LockMode = @mode, @LockOwner = @p3, @LockTimeout = @wait, @DbPrincipal = @principal;` + tsqlNextLock
 
-	tsqlRelease = tsqlEachLock +
-		`	EXEC @rc = sys.sp_releaseapplock @Resource = @resource, @LockOwner = @p3, @DbPrincipal = @principal;` + tsqlNextLock
+	// Releasing a name that is not held raises an error, which under XACT_ABORT ends the transaction.
+	tsqlRelease = tsqlEachLock + `	IF APPLOCK_MODE(@principal, @resource, @p3) <> N'NoLock'
+		EXEC @rc = sys.sp_releaseapplock @Resource = @resource, @LockOwner = @p3, @DbPrincipal = @principal;` + tsqlNextLock
 )
 
 // tsqlReadOnly is tsqlAcquire's own code.
@@ -102,9 +103,6 @@ func (s sqlServer) ReleaseSession(ctx context.Context, c Conn, l lock.Lock) (boo
 
 func (s sqlServer) release(ctx context.Context, c Conn, owner Owner, l lock.Lock) (bool, error) {
 	answer, err := s.walk(ctx, c, tsqlRelease, []lock.Lock{l}, owner)
-	if tsqlRaised(err, tsqlNotHeld) {
-		return false, nil
-	}
 	return err == nil && answer.Code == Granted, err
 }
 
@@ -115,14 +113,18 @@ func (sqlServer) walk(ctx context.Context, c Conn, batch string, locks []lock.Lo
 	code, at := sql.NullInt64{Int64: unanswered, Valid: true}, sql.NullInt64{Valid: true}
 	args := append([]any{packLocks(locks), len(locks), owner.String()}, more...)
 	_, err := c.Exec(ctx, batch, append(args, sql.Named("code", sql.Out{Dest: &code}), sql.Named("at", sql.Out{Dest: &at}))...)
-	answer := Answer{Code: Code(code.Int64), At: min(max(int(at.Int64), 0), len(locks)-1)}
+	answer := Answer{Code: Code(min(code.Int64, 0)), At: min(max(int(at.Int64), 0), len(locks)-1)}
 	switch {
 	case err != nil:
 		return answer, err
 	case !code.Valid || code.Int64 == unanswered:
-		return answer, errNoCode
-	case answer.Code > GrantedAfterWait:
-		return answer, fmt.Errorf("%w: unknown return code %d", lock.ErrInvalid, answer.Code)
+		return answer, ErrNoCode
+	case code.Int64 > 1:
+		return answer, fmt.Errorf("%w: unknown return code %d", lock.ErrInvalid, code.Int64)
+	case code.Int64 == 1:
+		answer.Code = GrantedAfterWait
+	case code.Int64 == 0:
+		answer.Code = Granted
 	}
 	return answer, nil
 }

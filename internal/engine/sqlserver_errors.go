@@ -2,9 +2,8 @@ package engine
 
 import (
 	"errors"
-	"fmt"
+	"reflect"
 	"slices"
-	"strings"
 )
 
 // Error numbers.
@@ -12,7 +11,6 @@ const (
 	tsqlUnknownPrincipal = 1202
 	tsqlDeadlock         = 1205
 	tsqlLockTimeout      = 1222
-	tsqlNotHeld          = 1223
 	tsqlUpdateConflict   = 3960
 )
 
@@ -27,25 +25,37 @@ func (sqlServer) Classify(err error) Fault {
 	}
 }
 
+// tsqlRolledBack are the errors that prove a rollback: the driver's own for a transaction that the
+// server has ended, a missing or uncommittable one, and the conflicts of memory-optimized tables.
+// Any other, such as that of Azure's failover, can follow the commit.
+var tsqlRolledBack = []int32{0, tsqlDeadlock, 3902, 3930, 3971, 3998, tsqlUpdateConflict, 41301, 41302, 41305, 41325}
+
 func (sqlServer) CommitRefused(err error) bool {
-	// A higher class is the server's own trouble, such as Azure's failover, and it or a
-	// shutdown can follow the commit.
-	const highestUserClass, shutdown = 16, 6005
-	var raised tsqlError
-	return errors.As(err, &raised) && raised.SQLErrorClass() <= highestUserClass && raised.SQLErrorNumber() != shutdown
+	// The driver wraps the last error that it saw in a ServerError when the server gives up.
+	raised, plain := err.(tsqlError) //nolint:errorlint // a wrapped one proves nothing
+	return plain && slices.Contains(tsqlRolledBack, raised.SQLErrorNumber())
 }
 
 type tsqlError interface {
 	error
 	SQLErrorNumber() int32
-	SQLErrorClass() uint8
 }
 
-// tsqlRaised looks for numbers in the message too, which lists every error of the
-// batch: SQLErrorNumber is only the last.
+// tsqlRaised looks for numbers among all the errors of the batch, as SQLErrorNumber is only
+// the last. The driver lists them in the field All, and this package does not import it.
 func tsqlRaised(err error, numbers ...int32) bool {
-	var raised tsqlError
-	return errors.As(err, &raised) && slices.ContainsFunc(numbers, func(number int32) bool {
-		return raised.SQLErrorNumber() == number || strings.Contains(raised.Error(), fmt.Sprintf(" (%d)\nmssql: ", number))
-	})
+	var last tsqlError
+	if !errors.As(err, &last) {
+		return false
+	}
+	found := slices.Contains(numbers, last.SQLErrorNumber())
+	if fields := reflect.Indirect(reflect.ValueOf(last)); fields.Kind() == reflect.Struct {
+		if all := fields.FieldByName("All"); all.Kind() == reflect.Slice {
+			for _, each := range all.Seq2() {
+				raised, ok := each.Interface().(tsqlError)
+				found = found || ok && slices.Contains(numbers, raised.SQLErrorNumber())
+			}
+		}
+	}
+	return found
 }

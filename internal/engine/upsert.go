@@ -2,7 +2,7 @@ package engine
 
 import "gorm.io/gorm/clause"
 
-func (postgres) FenceUpsert(c clause.Clause, _ clause.Column, held clause.Expression) clause.Clause {
+func (*postgres) FenceUpsert(c clause.Clause, _ clause.Column, held clause.Expression) clause.Clause {
 	return fenceInWhere(c, "1 / CASE WHEN ? THEN 1 ELSE 0 END = 1", held)
 }
 

@@ -10,6 +10,10 @@ import (
 type Guard interface {
 	// Verify returns why the transaction cannot go on, if it cannot.
 	Verify() error
+	// NoteError has Verify ask whether the transaction has survived a failed statement.
+	NoteError(error)
+	// Abort rolls the transaction back.
+	Abort(cause error)
 }
 
 // guards maps a gorm.Tx to its Guard, as GORM has no place for what belongs to a transaction.

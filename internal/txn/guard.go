@@ -3,6 +3,7 @@ package txn
 import (
 	"database/sql"
 	"errors"
+	"fmt"
 	"regexp"
 
 	"gorm.io/gorm"
@@ -17,18 +18,20 @@ import (
 // then commit one by one, without the locks. So after a failure the plugin asks the server.
 
 var (
-	errEndedByServer = errors.New("the server has ended it, by a rollback or by the implicit commit of DDL")
-	errRowUnseen     = errors.New("a statement run with Row failed")
-	takesRowLocks    = regexp.MustCompile(`(?i)\b(update|share|insert|replace|delete)\b`)
+	errRowUnseen  = errors.New("a statement run with Row failed")
+	takesRowLocks = regexp.MustCompile(`(?i)\b(update|share|insert|replace|delete)\b`)
 )
 
 // Guard wraps a callback that sends SQL. It keeps the statement out of a transaction that cannot
 // commit, and notes how it went.
-func Guard(next gormx.Callback) gormx.Callback {
+func Guard(prober engine.RollbackProber, next gormx.Callback) gormx.Callback {
 	return func(db *gorm.DB) {
 		t := On(db.Statement.ConnPool)
-		if t == nil || db.Error != nil || db.DryRun {
+		if db.Error != nil || db.DryRun {
 			next(db)
+		} else if t == nil {
+			next(db)
+			noteUnlockedOutcome(prober, db)
 		} else if db.AddError(t.Verify()) != nil {
 			gormx.FailRow(db)
 		} else {
@@ -46,6 +49,38 @@ func (t *Transaction) noteOutcome(db *gorm.DB) {
 	} else if _, ok := db.Statement.Dest.(*sql.Row); ok && takesRowLocks.MatchString(db.Statement.SQL.String()) {
 		t.NoteError(errRowUnseen) // a Row keeps the error of its Scan to itself
 	}
+}
+
+// noteUnlockedOutcome remembers a rollback of a watched transaction that has no locks yet. Its own
+// statements go on as in plain GORM, but it gets no lock, and no write of once or outbox.
+func noteUnlockedOutcome(prober engine.RollbackProber, db *gorm.DB) {
+	if db.Error == nil {
+		return
+	}
+	pool, _ := gormx.Unwrap(db.Statement.ConnPool)
+	fault := prober.Classify(db.Error)
+	if w, ok := pool.(*watchedTx); ok && (fault == engine.Transient || fault == engine.Stale) {
+		ctx, cancel := acquire.CleanupContext(db.Statement.Context)
+		defer cancel()
+		if !prober.InTransaction(ctx, engine.Conn{Pool: w, Config: db.Config}, fault) {
+			gormx.Attach(w, &rolledBack{w, lock.Wrap(gormx.ErrEndedByServer, db.Error)})
+		}
+	}
+}
+
+// rolledBack is the guard of such a transaction.
+type rolledBack struct {
+	tx    gorm.Tx
+	cause error
+}
+
+func (r *rolledBack) NoteError(error) {}
+
+func (r *rolledBack) Abort(error) { _ = r.tx.Rollback() }
+
+func (r *rolledBack) Verify() error {
+	r.Abort(r.cause)
+	return fmt.Errorf("applock: the transaction cannot commit: %w", r.cause)
 }
 
 // NoteError has Verify ask whether the transaction has survived a failed statement.
@@ -68,7 +103,7 @@ func (t *Transaction) Verify() error {
 			ctx, cancel := acquire.CleanupContext(t.ctx)
 			defer cancel()
 			if !prober.InTransaction(ctx, t.Server, prober.Classify(err)) {
-				t.Abort(lock.Wrap(errEndedByServer, err))
+				t.Abort(lock.Wrap(gormx.ErrEndedByServer, err))
 			}
 		}
 	}

@@ -2,6 +2,7 @@ package txn
 
 import (
 	"database/sql"
+	"errors"
 	"time"
 
 	"github.com/gorm-applock/applock/internal/acquire"
@@ -13,11 +14,11 @@ import (
 // Join returns the record of the caller's transaction, and makes one if it has none.
 func Join(a *acquire.Attempt) (*Transaction, error) {
 	tx := a.Joined
-	if t := On(tx); t != nil {
-		if err := t.Verify(); err != nil {
+	if guard := gormx.GuardOf(tx); guard != nil {
+		if err := guard.Verify(); err != nil { // always, unless it is a Transaction
 			return nil, err
 		}
-		return t, gormx.CheckTx(tx)
+		return guard.(*Transaction), gormx.CheckTx(tx)
 	}
 	watched, isWatched := tx.(*watchedTx)
 	if err := gormx.CheckTx(tx); err != nil {
@@ -36,13 +37,16 @@ func Join(a *acquire.Attempt) (*Transaction, error) {
 	}
 	if !isWatched {
 		t.pollForEnd(time.Now())
+		t.NoteError(errEarlierUnseen)
 	} else if watched.ending.Load() {
 		t.End()
 		gormx.Detach(tx)
 		return nil, lock.Wrap(lock.ErrNoTransaction, sql.ErrTxDone)
 	}
-	return t, nil
+	return t, t.Verify()
 }
+
+var errEarlierUnseen = errors.New("an earlier statement failed")
 
 // pollForEnd forgets a caller's transaction once it has ended. The server frees its
 // locks; nothing but the plugin's own records waits for this.

@@ -30,7 +30,7 @@ func (t *Transaction) Acquire(a *acquire.Attempt) error {
 	err := a.Observed(func() (bool, error) {
 		ctx, cancel := a.ServerContext()
 		defer cancel()
-		answer, err := t.send(ctx, a, engine.Request{Locks: a.Engine.Needed(a.Locks, added), Joined: true})
+		answer, err := t.send(ctx, a, engine.Request{Locks: a.Engine.Needed(lock.Missing(a.Locks, t.initial), added), Joined: true})
 		switch {
 		case err != nil:
 			// The transaction may hold some of the locks, or none at all any more.
@@ -58,7 +58,14 @@ func (t *Transaction) send(ctx context.Context, a *acquire.Attempt, r engine.Req
 	answer.Code = engine.Granted
 	// Where one lock stands for all, it is taken even before the names are known.
 	if len(r.Locks) > 0 || (len(a.Locks) == 0 && engine.Is[engine.Embedded](a.Engine)) {
+		answered := false
+		defer func() {
+			if !answered { // the logger panicked, perhaps after the grant
+				t.markInDoubt()
+			}
+		}()
 		answer, err = t.Ask(ctx, a, a.On(t.tx), r)
+		answered = true
 	}
 	if err == nil && answer.Granted() {
 		t.Record(&a.Request)

@@ -3,28 +3,32 @@ package txn
 import (
 	"fmt"
 	"strconv"
+	"sync"
 
 	"github.com/gorm-applock/applock/internal/acquire"
 )
 
-// nested runs fn as a nested gorm.DB.Transaction would, but checks the savepoint's
-// errors and rolls back to it even when the context has ended.
-func (t *Transaction) nested(a *acquire.Attempt, fn func() error) (err error) {
+// savepoints are those of the plugin that a transaction has open, outermost first. Each is named
+// by its depth.
+type savepoints struct {
+	mu sync.Mutex
+	// running is false for one that waits for a later one, of another goroutine, to be released first.
+	running []bool
+}
+
+// nested runs fn as a nested gorm.DB.Transaction would.
+func (t *Transaction) nested(a *acquire.Attempt, fn func() error) error {
 	if a.Config.DisableNestedTransaction {
 		return fn()
 	}
-	t.mu.Lock()
-	t.savepoints++
-	name := "applock_" + strconv.Itoa(t.savepoints)
-	t.mu.Unlock()
-	run := func(statement string) error {
-		ctx, cancel := acquire.CleanupContext(a.Ctx)
-		defer cancel()
-		_, err := a.On(t.tx).Exec(ctx, statement+name)
-		return err
-	}
-	statements := a.Engine.Savepoints()
-	if err := run(statements.Set); err != nil {
+	return t.Savepoint(a, fn)
+}
+
+// Savepoint undoes what fn did if it fails. Unlike GORM, it checks the savepoint's errors, rolls
+// back even when the context has ended, and releases the savepoint.
+func (t *Transaction) Savepoint(a *acquire.Attempt, fn func() error) (err error) {
+	depth, err := t.setSavepoint(a)
+	if err != nil {
 		return fmt.Errorf("applock: savepoint: %w", err)
 	}
 	err = acquire.ErrPanicked
@@ -32,10 +36,56 @@ func (t *Transaction) nested(a *acquire.Attempt, fn func() error) (err error) {
 		if err == nil {
 			return
 		}
-		if undoErr := run(statements.RollbackTo); undoErr != nil {
+		undoErr := t.sendSavepoint(a, a.Engine.Savepoints().RollbackTo, depth)
+		if undoErr == nil {
+			undoErr = t.releaseSavepoint(a, depth)
+		}
+		if undoErr != nil {
 			// fn's writes must not reach the outer commit.
 			t.Abort(fmt.Errorf("%w, and the rollback to its savepoint failed: %w", err, undoErr))
 		}
 	}()
-	return fn()
+	if err := fn(); err != nil {
+		return err
+	}
+	if err := t.releaseSavepoint(a, depth); err != nil { // as after an error that fn ignored, on PostgreSQL
+		return fmt.Errorf("applock: release savepoint: %w", err)
+	}
+	return nil
+}
+
+func (t *Transaction) setSavepoint(a *acquire.Attempt) (depth int, err error) {
+	s := &t.savepoints
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	depth = len(s.running)
+	if err = t.sendSavepoint(a, a.Engine.Savepoints().Set, depth); err == nil {
+		s.running = append(s.running, true)
+	}
+	return depth, err
+}
+
+func (t *Transaction) releaseSavepoint(a *acquire.Attempt, depth int) error {
+	s := &t.savepoints
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.running[depth] = false
+	keep := len(s.running)
+	for keep > 0 && !s.running[keep-1] {
+		keep--
+	}
+	if release := a.Engine.Savepoints().Release; release != "" && keep < len(s.running) {
+		if err := t.sendSavepoint(a, release, keep); err != nil {
+			return err
+		}
+	}
+	s.running = s.running[:keep]
+	return nil
+}
+
+func (t *Transaction) sendSavepoint(a *acquire.Attempt, statement string, depth int) error {
+	ctx, cancel := acquire.CleanupContext(a.Ctx)
+	defer cancel()
+	_, err := a.On(t.tx).Exec(ctx, statement+"applock_"+strconv.Itoa(depth+1))
+	return err
 }

@@ -32,13 +32,16 @@ type Transaction struct {
 	// These are set if the plugin began the transaction.
 	interrupt    context.CancelFunc
 	setIsolation bool
+	// initial are the locks that were taken with BEGIN, which no savepoint can free.
+	initial []lock.Lock
+
+	savepoints savepoints
 
 	mu sync.Mutex
 	// conn is set if the plugin must make the connection fit for reuse afterwards.
-	conn       *sql.Conn
-	inDoubt    bool
-	inherited  *acquire.Inherited
-	savepoints int
+	conn      *sql.Conn
+	inDoubt   bool
+	inherited *acquire.Inherited
 	// rollbackCause is why the transaction must not commit.
 	rollbackCause error
 	// lastErr returns the error, if any, of the last statement; see Verify.

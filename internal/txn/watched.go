@@ -92,6 +92,7 @@ func (w *watchedTx) release(endErr error) {
 	if t := On(w); t != nil {
 		t.finish(endErr)
 	} else {
+		gormx.Detach(w)
 		_ = w.conn.Close()
 	}
 }

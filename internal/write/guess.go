@@ -87,10 +87,7 @@ func (l *rowLocks) canSkipLookup() bool {
 
 // readAside reads on a spare connection, if there is one.
 func (l *rowLocks) readAside(lookup model.Lookup) (rows []model.Row, ok bool) {
-	if l.DB == nil {
-		return nil, false
-	}
-	if stats := l.DB.Stats(); stats.MaxOpenConnections > 0 && stats.InUse >= stats.MaxOpenConnections {
+	if !l.HasSpareConnection() {
 		return nil, false
 	}
 	ctx, cancel := context.WithTimeout(l.Ctx, spareConnectionWait)

@@ -19,7 +19,7 @@ import (
 type Peer struct {
 	address    string
 	answer     func(Request) Reply
-	dropCommit atomic.Bool
+	nextCommit atomic.Pointer[Reply]
 
 	mu       sync.Mutex
 	requests []Request
@@ -70,8 +70,8 @@ func (p *Peer) Requests() []Request {
 	return slices.Clone(p.requests)
 }
 
-// DropNextCommit closes the connection that sends the next commit, with no reply.
-func (p *Peer) DropNextCommit() { p.dropCommit.Store(true) }
+// AnswerNextCommit gives the next commit this reply, in place of a success.
+func (p *Peer) AnswerNextCommit(reply Reply) { p.nextCommit.Store(&reply) }
 
 // serve returns nil when either side hangs up, and an error for what it cannot handle.
 func (p *Peer) serve(conn net.Conn) error {
@@ -107,11 +107,14 @@ func (p *Peer) respond(m message) (response []byte, drop bool, err error) {
 		return done(0, 0), false, nil
 	}
 	p.record(request)
-	if request.Kind != Statement {
-		drop = request.Kind == Commit && p.dropCommit.Swap(false)
-		return slices.Concat(transactionChange(request.Kind), done(0, 0)), drop, nil
+	var reply Reply
+	if request.Kind == Statement {
+		reply = p.answer(request)
+	} else if scripted := p.nextCommit.Load(); scripted != nil && request.Kind == Commit && p.nextCommit.CompareAndSwap(scripted, nil) {
+		reply = *scripted
+	} else {
+		return slices.Concat(transactionChange(request.Kind), done(0, 0)), false, nil
 	}
-	reply := p.answer(request)
 	if reply.Drop || reply.Hang {
 		return nil, reply.Drop, nil
 	}

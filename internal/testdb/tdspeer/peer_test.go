@@ -88,7 +88,7 @@ func TestDrop(t *testing.T) {
 
 func TestDropNextCommit(t *testing.T) {
 	peer, tx := begin(t, always(tdspeer.Reply{}))
-	peer.DropNextCommit()
+	peer.AnswerNextCommit(tdspeer.Reply{Drop: true})
 	require.Error(t, tx.Commit())
 	require.Equal(t, tdspeer.Commit, peer.Requests()[1].Kind)
 }

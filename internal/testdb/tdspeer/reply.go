@@ -16,6 +16,8 @@ type Reply struct {
 	RowsAffected int
 	// RolledBack tells the driver that the server rolled the transaction back.
 	RolledBack bool
+	// Fatal marks the errors as the server's own failure.
+	Fatal bool
 	// Drop closes the connection without a reply.
 	Drop bool
 	// Hang sends nothing until the driver cancels the statement, which is acknowledged.
@@ -28,6 +30,9 @@ func (r Reply) encode() ([]byte, error) {
 	for _, number := range r.Errors {
 		tokens = append(tokens, raisedError(number)...)
 		status |= doneError
+	}
+	if r.Fatal {
+		status |= doneServerError
 	}
 	if r.RolledBack {
 		tokens = append(tokens, transactionChange(Rollback)...)

@@ -18,9 +18,10 @@ const (
 type doneStatus uint16
 
 const (
-	doneError     doneStatus = 0x02
-	doneCount     doneStatus = 0x10
-	doneAttention doneStatus = 0x20
+	doneError       doneStatus = 0x02
+	doneCount       doneStatus = 0x10
+	doneAttention   doneStatus = 0x20
+	doneServerError doneStatus = 0x100
 )
 
 // preloginResponse has one option, which declines encryption.

@@ -1,0 +1,49 @@
+package txn
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"gorm.io/gorm"
+
+	"github.com/gorm-applock/applock/internal/acquire"
+	"github.com/gorm-applock/applock/internal/engine"
+	"github.com/gorm-applock/applock/internal/lock"
+)
+
+var errNoExclusion = fmt.Errorf("%w: two connections were granted the same exclusive lock, so this server or proxy excludes nobody", lock.ErrUnsupported)
+
+// Check takes the attempt's lock, which nobody else wants, and sees a second connection refused it.
+func Check(a *acquire.Attempt, db *gorm.DB) error {
+	embedded := engine.Is[engine.Embedded](a.Engine)
+	err := Run(a, db, Enter, func(*gorm.DB) error {
+		if embedded || !a.HasSpareConnection() { // a second connection may be to another in-memory database
+			return nil
+		}
+		return checkRefused(*a)
+	})
+	if embedded && errors.Is(err, lock.ErrTimeout) { // another writer is no fault
+		return nil
+	}
+	return err
+}
+
+func checkRefused(a acquire.Attempt) error {
+	ctx, cancel := context.WithTimeout(a.Ctx, acquire.CleanupTimeout)
+	defer cancel()
+	conn, err := a.DB.Conn(ctx)
+	if err != nil {
+		return a.Failure(ctx, acquire.StagePool, err)
+	}
+	defer func() { _ = conn.Close() }()
+	a.Source, a.Joined = conn, nil // which skips the local queue
+	rival, err := begin(&a)
+	if err == nil {
+		rival.Rollback()
+		return errNoExclusion
+	} else if errors.Is(err, lock.ErrTimeout) {
+		return nil
+	}
+	return err
+}

@@ -1,0 +1,238 @@
+package applock_test
+
+import (
+	"cmp"
+	"errors"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"gorm.io/gorm"
+
+	"github.com/gorm-applock/applock"
+	"github.com/gorm-applock/applock/internal/testdb"
+	"github.com/gorm-applock/applock/once"
+	"github.com/gorm-applock/applock/outbox"
+)
+
+// A statement can end the transaction on the server. What fn writes after swallowing that
+// error would otherwise commit by itself, without the lock.
+func TestServerRollbackUnderFnStoresNothing(t *testing.T) {
+	each(t, func(w *world) {
+		w.createCounter()
+		pools := []*gorm.DB{w.db}
+		if w.Engine == testdb.MySQL {
+			w.DSN += "&autocommit=0"
+			pools = append(pools, w.pool())
+		}
+		rollbacks := serverRollbacks(w)
+		delete(rollbacks, "past GORM") // no callback sees it
+		for name, provoke := range rollbacks {
+			for _, db := range pools {
+				assert.Error(w, applock.WithAppLock(db, "a", func(tx *gorm.DB) error {
+					require.Error(w, provoke(tx), name)
+					tx.Create(&counter{ID: 99})
+					return nil
+				}), name)
+				assert.ErrorIs(w, w.rival.Take(&counter{}, 99).Error, gorm.ErrRecordNotFound, name)
+				assert.False(w, w.busy("a"))
+			}
+		}
+	}, testdb.SQLite, testdb.Postgres, testdb.MySQL)
+}
+
+func serverRollbacks(w *world) map[string]func(*gorm.DB) error {
+	exec := func(sql string) func(*gorm.DB) error { return func(tx *gorm.DB) error { return tx.Exec(sql).Error } }
+	pastGORM := func(sql string) func(*gorm.DB) error {
+		return func(tx *gorm.DB) error {
+			_, err := tx.Statement.ConnPool.ExecContext(w.Context(), sql)
+			return err
+		}
+	}
+	switch w.Engine {
+	case testdb.SQLite:
+		const statement = "INSERT OR ROLLBACK INTO counters VALUES (1, 0)"
+		return map[string]func(*gorm.DB) error{"Exec": exec(statement), "past GORM": pastGORM(statement)}
+	case testdb.Postgres:
+		return map[string]func(*gorm.DB) error{"Exec": exec("SELECT 1 / 0")}
+	}
+	require.NoError(w, w.rival.Create(&[]counter{{ID: 2}, {ID: 3}, {ID: 4}, {ID: 5}, {ID: 6}}).Error)
+	// InnoDB rolls back the lighter of two deadlocked transactions, whichever waits first.
+	deadlock := func(second func(*gorm.DB) error) func(*gorm.DB) error {
+		return func(tx *gorm.DB) error {
+			heavy := w.rival.Begin()
+			defer heavy.Rollback()
+			for n := range 20 {
+				require.NoError(w, heavy.Exec("UPDATE counters SET total = total + 1 WHERE id = ?", 3+n%4).Error)
+			}
+			require.NoError(w, tx.Exec("UPDATE counters SET total = total + 1 WHERE id = 1").Error)
+			blocked := start(func() error { return heavy.Exec("UPDATE counters SET total = 1 WHERE id = 1").Error })
+			defer func() { <-blocked }()
+			return second(tx)
+		}
+	}
+	return map[string]func(*gorm.DB) error{
+		"Exec":      deadlock(exec("UPDATE counters SET total = 1 WHERE id = 3")),
+		"past GORM": deadlock(pastGORM("UPDATE counters SET total = 1 WHERE id = 3")),
+		"Scan": deadlock(func(tx *gorm.DB) error {
+			return tx.Raw("SELECT id FROM counters ORDER BY id FOR UPDATE").Scan(&[]int{}).Error
+		}),
+	}
+}
+
+func TestHarmlessStatementErrorLetsTheRestCommit(t *testing.T) {
+	each(t, func(w *world) {
+		w.createCounter()
+		require.NoError(w, applock.WithAppLock(w.db, "a", func(tx *gorm.DB) error {
+			require.Error(w, tx.Create(&counter{ID: 1}).Error)
+			return increment(tx)
+		}))
+		assert.Equal(w, 1, w.total())
+	}, testdb.SQLite, testdb.MySQL)
+}
+
+// packageWrites are the ways in which this module's packages write in a transaction.
+func packageWrites(w *world) map[string]func(tx *gorm.DB) error {
+	require.NoError(w, outbox.Migrate(w.rival))
+	require.NoError(w, once.Migrate(w.rival))
+	return map[string]func(*gorm.DB) error{
+		"outbox": func(tx *gorm.DB) error { return outbox.Add(tx, outbox.Message{Topic: "charge"}) },
+		"once": func(tx *gorm.DB) error {
+			_, _, err := once.Do(tx, once.Op{Resource: "a", ID: "1"}, func(tx *gorm.DB) (int, error) { return 0, increment(tx) })
+			return err
+		},
+	}
+}
+
+func (w *world) rowsIn(table string) (n int64) {
+	require.NoError(w, w.rival.Table(table).Count(&n).Error)
+	return n
+}
+
+func TestNoPackageWritesAfterAServerRollback(t *testing.T) {
+	each(t, func(w *world) {
+		w.createCounter()
+		writes, rollbacks := packageWrites(w), serverRollbacks(w)
+		transactions := map[string]func(fn func(*gorm.DB) error) error{
+			"locked": func(fn func(*gorm.DB) error) error { return applock.WithAppLock(w.db, "a", fn) },
+			"plain":  func(fn func(*gorm.DB) error) error { return w.db.Transaction(fn) },
+			"no savepoints": func(fn func(*gorm.DB) error) error {
+				return applock.WithAppLock(w.db.Session(&gorm.Session{DisableNestedTransaction: true}), "a", fn)
+			},
+			"no plugin": func(fn func(*gorm.DB) error) error { return w.Open(w).Transaction(fn) },
+		}
+		for kind, inTransaction := range transactions {
+			for cause, provoke := range rollbacks {
+				for name, write := range writes {
+					what := kind + ", " + cause + ", " + name
+					assert.Error(w, inTransaction(func(tx *gorm.DB) error {
+						require.NoError(w, increment(tx))
+						require.Error(w, provoke(tx), what)
+						assert.Error(w, write(tx), what)
+						return nil
+					}), what)
+					require.Zero(w, int64(w.total())+w.rowsIn("applock_outbox")+w.rowsIn("applock_once"), what)
+				}
+			}
+		}
+	}, testdb.SQLite, testdb.Postgres, testdb.MySQL)
+}
+
+// Without autocommit the statement after the rollback opens a new transaction, which hides it.
+func TestNoPackageWritesAfterAHiddenServerRollback(t *testing.T) {
+	each(t, func(w *world) {
+		w.createCounter()
+		writes, provoke := packageWrites(w), serverRollbacks(w)["Exec"]
+		writes["lock"] = func(tx *gorm.DB) error { return applock.WithAppLock(tx, "a", increment) }
+		w.DSN += "&autocommit=0"
+		for name, write := range writes {
+			assert.Error(w, w.pool().Transaction(func(tx *gorm.DB) error {
+				require.Error(w, provoke(tx))
+				require.NoError(w, tx.Take(&counter{}).Error, "a statement without a lock runs as in plain GORM")
+				assert.Error(w, write(tx), name)
+				return nil
+			}), name)
+			require.Zero(w, int64(w.total())+w.rowsIn("applock_outbox")+w.rowsIn("applock_once"), name)
+		}
+	}, testdb.MySQL)
+}
+
+func TestRollbackByAPackagesOwnWriteIsNoticed(t *testing.T) {
+	each(t, func(w *world) {
+		w.createCounter()
+		writes := packageWrites(w)
+		for _, table := range []string{"applock_outbox", "applock_once"} {
+			require.NoError(w, w.db.Exec("CREATE TRIGGER no_"+table+" BEFORE INSERT ON "+table+" BEGIN SELECT RAISE(ROLLBACK, 'no'); END").Error)
+		}
+		for name, write := range writes {
+			assert.Error(w, applock.WithAppLock(w.db.Session(&gorm.Session{DisableNestedTransaction: true}), "a", func(tx *gorm.DB) error {
+				require.Error(w, write(tx))
+				_ = increment(tx)
+				return nil
+			}), name)
+			assert.Zero(w, w.total(), name)
+		}
+	}, testdb.SQLite)
+}
+
+func TestNoLockInACallersTransactionThatTheServerRolledBack(t *testing.T) {
+	each(t, func(w *world) {
+		w.createCounter()
+		tx := w.begin(w.db)
+		require.Error(w, serverRollbacks(w)["Exec"](tx))
+		assert.Error(w, applock.WithAppLock(tx, "a", w.mustNotRun))
+	}, testdb.SQLite, testdb.Postgres, testdb.MySQL)
+}
+
+func TestNestedCallsReleaseTheirSavepoints(t *testing.T) {
+	each(t, func(w *world) {
+		w.createCounter()
+		require.NoError(w, applock.WithAppLock(w.db, "a", func(tx *gorm.DB) error {
+			for i := range 200 {
+				result := []error{nil, errBoom}[i%2]
+				require.Equal(w, result, applock.WithAppLock(tx, "a", func(tx *gorm.DB) error { return cmp.Or(increment(tx), result) }))
+			}
+			var open int
+			require.NoError(w, tx.Raw("SELECT count(*) FROM pg_locks WHERE locktype = 'transactionid' AND pid = pg_backend_pid()").Scan(&open).Error)
+			assert.Equal(w, 1, open)
+			return nil
+		}))
+		assert.Equal(w, 100, w.total())
+	}, testdb.Postgres)
+}
+
+func TestNestedCallsOfTwoGoroutinesMayEndInAnyOrder(t *testing.T) {
+	each(t, func(w *world) {
+		require.NoError(w, applock.WithAppLock(w.db, "a", func(tx *gorm.DB) error {
+			var second <-chan error
+			inside, firstEnded := make(chan struct{}), make(chan struct{})
+			first := applock.WithAppLock(tx, "b", func(*gorm.DB) error {
+				second = start(func() error {
+					return applock.WithAppLock(tx, "c", func(*gorm.DB) error {
+						close(inside)
+						<-firstEnded
+						return nil
+					})
+				})
+				<-inside
+				return nil
+			})
+			close(firstEnded)
+			return errors.Join(first, <-second)
+		}))
+	})
+}
+
+func TestNestedCallThatIgnoresAnErrorFailsAlone(t *testing.T) {
+	each(t, func(w *world) {
+		w.createCounter()
+		require.NoError(w, applock.WithAppLock(w.db, "a", func(tx *gorm.DB) error {
+			assert.Error(w, applock.WithAppLock(tx, "b", func(tx *gorm.DB) error {
+				tx.Exec("SELECT 1 / 0")
+				return nil
+			}))
+			return increment(tx)
+		}))
+		assert.Equal(w, 1, w.total())
+	}, testdb.Postgres)
+}
