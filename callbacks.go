@@ -63,11 +63,7 @@ func registerRead[R gormx.Registrar](p *Plugin, c gormx.Chain[R], e engine.Engin
 }
 
 func guard[R gormx.Registrar](c gormx.Chain[R], e engine.Engine, sql string) error {
-	prober, ok := e.(engine.RollbackProber)
-	if !ok {
-		return nil
-	}
-	return gormx.Wrap(c, sql, func(next gormx.Callback) gormx.Callback { return txn.Guard(prober, next) })
+	return gormx.Wrap(c, sql, func(next gormx.Callback) gormx.Callback { return txn.Guard(e, next) })
 }
 
 // commitOwnTransaction ends the plugin's transaction where GORM would end its own. GORM must not:

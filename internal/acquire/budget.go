@@ -35,6 +35,12 @@ func NewBudget(ctx context.Context, timeout time.Duration) Budget {
 	return Budget{Ctx: ctx, timeout: timeout, started: time.Now()}
 }
 
+// Resumed returns the budget as it was when so much of it had been spent.
+func (b Budget) Resumed(spent time.Duration) Budget {
+	b.started = time.Now().Add(-spent)
+	return b
+}
+
 // Spent is the time since the budget started.
 func (b Budget) Spent() time.Duration { return time.Since(b.started) }
 

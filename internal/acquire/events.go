@@ -35,6 +35,7 @@ const (
 	EventOrder  = "order"
 	EventHold   = "hold"
 	EventEnd    = "end"
+	EventReport = "report"
 )
 
 // Emit sends the observers an event about the attempt's locks.

@@ -4,6 +4,7 @@ import (
 	"context"
 	"database/sql"
 	"strconv"
+	"sync"
 	"time"
 
 	"gorm.io/gorm"
@@ -14,11 +15,23 @@ import (
 type Conn struct {
 	Pool   gorm.ConnPool
 	Config *gorm.Config
+	// Busy, if set, is held for each statement. Goroutines may share a transaction, and a
+	// statement breaks a connection that has rows open.
+	Busy *sync.Mutex
+}
+
+func (c Conn) lock() (unlock func()) {
+	if c.Busy == nil {
+		return func() {}
+	}
+	c.Busy.Lock()
+	return c.Busy.Unlock
 }
 
 // Exec runs a statement and returns the number of rows that it affected.
 func (c Conn) Exec(ctx context.Context, query string, args ...any) (rows int64, err error) {
 	defer c.trace(ctx, time.Now(), query, args, &err)
+	defer c.lock()()
 	result, err := c.Pool.ExecContext(ctx, query, args...)
 	if err != nil {
 		return 0, err
@@ -29,6 +42,7 @@ func (c Conn) Exec(ctx context.Context, query string, args ...any) (rows int64, 
 // Query calls scan for each row of a query.
 func (c Conn) Query(ctx context.Context, query string, args []any, scan func(*sql.Rows) error) (err error) {
 	defer c.trace(ctx, time.Now(), query, args, &err)
+	defer c.lock()()
 	rows, err := c.Pool.QueryContext(ctx, query, args...)
 	if err != nil {
 		return err
@@ -43,9 +57,10 @@ func (c Conn) Query(ctx context.Context, query string, args []any, scan func(*sq
 }
 
 // row scans the one row of a query.
-func (c Conn) row(ctx context.Context, query string, args []any, dest ...any) (err error) {
-	defer c.trace(ctx, time.Now(), query, args, &err)
-	return c.Pool.QueryRowContext(ctx, query, args...).Scan(dest...)
+func (c Conn) row(ctx context.Context, query string, dest ...any) (err error) {
+	defer c.trace(ctx, time.Now(), query, nil, &err)
+	defer c.lock()()
+	return c.Pool.QueryRowContext(ctx, query).Scan(dest...)
 }
 
 func (c Conn) trace(ctx context.Context, begin time.Time, query string, args []any, err *error) {

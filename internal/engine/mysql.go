@@ -40,7 +40,7 @@ func (*mysql) InTransaction(ctx context.Context, c Conn, after Fault) bool {
 	if after == Transient || after == Stale {
 		// Without autocommit a new transaction hides the end of the old one.
 		var autocommit bool
-		if err := c.row(ctx, "SELECT @@autocommit = 1", nil, &autocommit); err != nil || !autocommit {
+		if err := c.row(ctx, "SELECT @@autocommit = 1", &autocommit); err != nil || !autocommit {
 			return false
 		}
 	}
@@ -64,7 +64,7 @@ func (m *mysql) evaluate(ctx context.Context, c Conn, build func(database string
 		var actual string
 		var value sql.NullInt64
 		query := "SELECT " + current + ", IF(" + current + " = x'" + hex.EncodeToString([]byte(assumed)) + "', " + build(assumed) + ", NULL)"
-		if err := c.row(ctx, query, nil, &actual, &value); err != nil || actual == assumed {
+		if err := c.row(ctx, query, &actual, &value); err != nil || actual == assumed {
 			return value, err
 		}
 		assumed = actual
@@ -119,7 +119,7 @@ func (m *mysql) Acquire(ctx context.Context, c Conn, r Request) (Answer, error) 
 	default:
 		// KILL QUERY and the limit on statements look alike. Each server runs one of the comments.
 		waited, limit := time.Since(start), 0.0
-		if err := c.row(ctx, "SELECT /*M! 1000 * @@max_statement_time + */ /*!50700 @@max_execution_time + */ 0", nil, &limit); err != nil {
+		if err := c.row(ctx, "SELECT /*M! 1000 * @@max_statement_time + */ /*!50700 @@max_execution_time + */ 0", &limit); err != nil {
 			return Answer{}, err
 		}
 		answer = interrupted(int(-position.Int64)-1, waited, time.Duration(limit*float64(time.Millisecond)), "limit on statements")

@@ -37,7 +37,7 @@ func (m *mysql) Inspect(ctx context.Context, c Conn, key lock.Key) ([]SessionInf
 	})
 	if err == nil && len(sessions) == 0 {
 		// The process list hides other users' sessions in silence; this table says why.
-		err = c.row(ctx, "SELECT COUNT(*) FROM information_schema.INNODB_TRX", nil, new(int64))
+		err = c.row(ctx, "SELECT COUNT(*) FROM information_schema.INNODB_TRX", new(int64))
 	}
 	if mysqlNumber(err) == mysqlAccessDenied {
 		err = fmt.Errorf("seeing waiters and the holder's host and age needs GRANT PROCESS: %w", err)

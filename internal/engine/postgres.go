@@ -134,7 +134,7 @@ func (*postgres) explainCancel(ctx context.Context, c Conn, r Request, at int, w
 		}
 	}
 	var limit time.Duration
-	err := c.row(ctx, "SELECT setting::bigint FROM pg_settings WHERE name = 'statement_timeout'", nil, &limit)
+	err := c.row(ctx, "SELECT setting::bigint FROM pg_settings WHERE name = 'statement_timeout'", &limit)
 	return interrupted(at, waited, limit*time.Millisecond, "statement_timeout"), err
 }
 

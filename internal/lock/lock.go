@@ -6,6 +6,7 @@ import (
 	"cmp"
 	"slices"
 	"strings"
+	"sync"
 	"time"
 )
 
@@ -59,4 +60,30 @@ func Missing(wanted, held []Lock) []Lock {
 		}
 	}
 	return missing
+}
+
+// NameSet is a set of names that is safe for concurrent use. The zero value is empty.
+type NameSet struct {
+	mu    sync.Mutex
+	names map[string]bool
+}
+
+// Add puts the names of locks in the set, and returns its size.
+func (s *NameSet) Add(locks []Lock) int {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.names == nil {
+		s.names = map[string]bool{}
+	}
+	for _, l := range locks {
+		s.names[l.Name] = true
+	}
+	return len(s.names)
+}
+
+// Has reports whether l's name is in the set.
+func (s *NameSet) Has(l Lock) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.names[l.Name]
 }

@@ -15,7 +15,7 @@ import (
 
 // begin starts a transaction that holds the attempt's locks, or leaves nothing behind.
 func begin(a *acquire.Attempt) (*Transaction, error) {
-	t := &Transaction{Holder: acquire.NewHolder(a, func() bool { return true }), ctx: a.Ctx, Server: a.On(nil), setIsolation: a.Isolation != sql.LevelDefault}
+	t := &Transaction{Holder: acquire.NewHolder(a, func() bool { return true }), ctx: a.Ctx, config: a.Config, setIsolation: a.Isolation != sql.LevelDefault}
 	granted := false
 	defer func() {
 		if !granted {
@@ -52,7 +52,6 @@ func (t *Transaction) try(a *acquire.Attempt, locks []lock.Lock) (begun engine.A
 	if begun, err = t.sendBegin(ctx, a, beginner); err != nil || !begun.Granted() {
 		return begun, err
 	}
-	t.Server.Pool = t.tx
 	gormx.Attach(t.tx, t)
 	// Another plugin's wrapper may have sent more than BEGIN.
 	answer, err := t.send(ctx, a, engine.Request{Locks: locks, Unused: t.conn != nil, Isolation: a.Isolation})

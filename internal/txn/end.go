@@ -134,7 +134,7 @@ func (t *Transaction) releaseConn(endErr error, inDoubt bool) {
 	}()
 	// The plugin's own Abort has already rolled back; anyone else's leaves no proof.
 	failed := endErr != nil && (t.interrupt == nil || !errors.Is(endErr, sql.ErrTxDone))
-	fit = t.resetConn(engine.Conn{Pool: conn, Config: t.Server.Config}, failed, inDoubt)
+	fit = t.resetConn(engine.Conn{Pool: conn, Config: t.config}, failed, inDoubt)
 }
 
 // resetConn removes what outlives the transaction, and reports whether c is fit for the pool.

@@ -23,18 +23,22 @@ var (
 )
 
 // Guard wraps a callback that sends SQL. It keeps the statement out of a transaction that cannot
-// commit, and notes how it went.
-func Guard(prober engine.RollbackProber, next gormx.Callback) gormx.Callback {
+// commit, and off a connection on which the plugin is reading rows, and notes how it went.
+func Guard(e engine.Engine, next gormx.Callback) gormx.Callback {
+	prober, rollsBackUnseen := e.(engine.RollbackProber)
 	return func(db *gorm.DB) {
 		t := On(db.Statement.ConnPool)
-		if db.Error != nil || db.DryRun {
+		switch {
+		case db.Error != nil || db.DryRun:
 			next(db)
-		} else if t == nil {
-			next(db)
-			noteUnlockedOutcome(prober, db)
-		} else if db.AddError(t.Verify()) != nil {
+		case t == nil:
+			if next(db); rollsBackUnseen {
+				noteUnlockedOutcome(prober, db)
+			}
+		case rollsBackUnseen && db.AddError(t.Verify()) != nil:
 			gormx.FailRow(db)
-		} else {
+		default:
+			defer gormx.Serialize(db.Statement, &t.busy)()
 			next(db)
 			t.noteOutcome(db)
 		}
@@ -102,7 +106,7 @@ func (t *Transaction) Verify() error {
 		if err := lastErr(); err != nil {
 			ctx, cancel := acquire.CleanupContext(t.ctx)
 			defer cancel()
-			if !prober.InTransaction(ctx, t.Server, prober.Classify(err)) {
+			if !prober.InTransaction(ctx, engine.Conn{Pool: t.tx, Config: t.config, Busy: &t.busy}, prober.Classify(err)) {
 				t.Abort(lock.Wrap(gormx.ErrEndedByServer, err))
 			}
 		}

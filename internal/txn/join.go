@@ -27,7 +27,7 @@ func Join(a *acquire.Attempt) (*Transaction, error) {
 		return nil, errUnseenEnd(tx)
 	}
 
-	t := &Transaction{Holder: acquire.NewHolder(a, func() bool { return gormx.CheckTx(tx) == nil }), ctx: a.Ctx, tx: tx, Server: a.On(tx)}
+	t := &Transaction{Holder: acquire.NewHolder(a, func() bool { return gormx.CheckTx(tx) == nil }), ctx: a.Ctx, tx: tx, config: a.Config}
 	if isWatched {
 		t.conn = watched.conn
 	}

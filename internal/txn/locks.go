@@ -1,6 +1,7 @@
 package txn
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -17,7 +18,7 @@ func (t *Transaction) Acquire(a *acquire.Attempt) error {
 	if err := t.Verify(); err != nil {
 		return err
 	}
-	added, total, orderErr := t.Compare(a.Locks)
+	_, total, orderErr := t.Compare(a.Locks)
 	if err := a.CheckCount(total); err != nil {
 		return err
 	}
@@ -27,19 +28,29 @@ func (t *Transaction) Acquire(a *acquire.Attempt) error {
 			return orderErr
 		}
 	}
+	return t.observed(a, func() (engine.Answer, error) { return t.sendJoined(a) })
+}
+
+// AcquireIfFree is Acquire without a wait, and so in any order. A refusal is only its answer: no
+// error, and no event.
+func (t *Transaction) AcquireIfFree(a *acquire.Attempt) (engine.Answer, error) {
+	_, total, _ := t.Compare(a.Locks)
+	if err := cmp.Or(t.Verify(), a.CheckCount(total)); err != nil {
+		return engine.Answer{}, err
+	}
+	now := *a
+	now.Budget = acquire.NewBudget(a.Ctx, 0)
+	answer, err := t.sendJoined(&now)
+	if err == nil && !answer.Granted() {
+		return answer, nil
+	}
+	return answer, t.observed(a, func() (engine.Answer, error) { return answer, err })
+}
+
+func (t *Transaction) observed(a *acquire.Attempt, ask func() (engine.Answer, error)) error {
 	err := a.Observed(func() (bool, error) {
-		ctx, cancel := a.ServerContext()
-		defer cancel()
-		answer, err := t.send(ctx, a, engine.Request{Locks: a.Engine.Needed(lock.Missing(a.Locks, t.initial), added), Joined: true})
-		switch {
-		case err != nil:
-			// The transaction may hold some of the locks, or none at all any more.
-			if errors.Is(err, lock.ErrTimeout) { // which would promise that it can go on
-				err = a.Describe(acquire.StageServer, errServerSilent)
-			}
-			t.markInDoubt()
-			t.Abort(err)
-		case !answer.Granted():
+		answer, err := ask()
+		if err == nil && !answer.Granted() {
 			if err = a.Refusal(acquire.StageServer, answer); answer.Code == engine.Deadlock {
 				t.markRollbackOnly(err)
 				t.NoteError(err)
@@ -53,6 +64,25 @@ func (t *Transaction) Acquire(a *acquire.Attempt) error {
 	return err
 }
 
+// sendJoined asks for those of the attempt's locks that the transaction may not hold.
+func (t *Transaction) sendJoined(a *acquire.Attempt) (engine.Answer, error) {
+	t.acquiring.Lock() // or two goroutines would both take a name that is released once
+	defer t.acquiring.Unlock()
+	ctx, cancel := a.ServerContext()
+	defer cancel()
+	added, _, _ := t.Compare(a.Locks)
+	answer, err := t.send(ctx, a, engine.Request{Locks: a.Engine.Needed(lock.Missing(a.Locks, t.initial), added), Joined: true})
+	if err != nil {
+		// The transaction may hold some of the locks, or none at all any more.
+		if errors.Is(err, lock.ErrTimeout) { // which would promise that it can go on
+			err = a.Describe(acquire.StageServer, errServerSilent)
+		}
+		t.markInDoubt()
+		t.Abort(err)
+	}
+	return answer, err
+}
+
 // send asks the server for r, which has all or some of the attempt's locks, and records a grant.
 func (t *Transaction) send(ctx context.Context, a *acquire.Attempt, r engine.Request) (answer engine.Answer, err error) {
 	answer.Code = engine.Granted
@@ -64,7 +94,7 @@ func (t *Transaction) send(ctx context.Context, a *acquire.Attempt, r engine.Req
 				t.markInDoubt()
 			}
 		}()
-		answer, err = t.Ask(ctx, a, a.On(t.tx), r)
+		answer, err = t.Ask(ctx, a, t.Conn(a), r)
 		answered = true
 	}
 	if err == nil && answer.Granted() {
@@ -90,7 +120,7 @@ func Release(a *acquire.Attempt) error {
 	}
 	// A savepoint may have undone the Acquire of a protecting lock, so the server's count could be the last.
 	if !g.Protects {
-		if held, err := releaser.ReleaseEarly(a.Ctx, a.On(t.tx), l); err != nil {
+		if held, err := releaser.ReleaseEarly(a.Ctx, t.Conn(a), l); err != nil {
 			return err
 		} else if !held {
 			return fmt.Errorf("%w: %.200q", lock.ErrNotHeld, l.Name)
@@ -103,7 +133,11 @@ func Release(a *acquire.Attempt) error {
 // Held returns the mode in which the caller's transaction holds the attempt's lock.
 func Held(a *acquire.Attempt) (lock.Mode, error) {
 	if server, ok := a.Engine.(engine.Server); ok {
-		return server.Held(a.Ctx, a.On(a.Joined), engine.Transaction, a.Locks[0].Key)
+		c := a.On(a.Joined)
+		if t := On(a.Joined); t != nil {
+			c = t.Conn(a)
+		}
+		return server.Held(a.Ctx, c, engine.Transaction, a.Locks[0].Key)
 	}
 	t, err := Join(a)
 	if err != nil {

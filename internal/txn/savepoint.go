@@ -86,6 +86,6 @@ func (t *Transaction) releaseSavepoint(a *acquire.Attempt, depth int) error {
 func (t *Transaction) sendSavepoint(a *acquire.Attempt, statement string, depth int) error {
 	ctx, cancel := acquire.CleanupContext(a.Ctx)
 	defer cancel()
-	_, err := a.On(t.tx).Exec(ctx, statement+"applock_"+strconv.Itoa(depth+1))
+	_, err := t.Conn(a).Exec(ctx, statement+"applock_"+strconv.Itoa(depth+1))
 	return err
 }

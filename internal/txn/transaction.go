@@ -20,13 +20,17 @@ import (
 // Transaction is a database transaction in which the plugin has locked.
 type Transaction struct {
 	*acquire.Holder
-	// Server is the transaction, past GORM's callbacks and statement cache.
-	Server engine.Conn
 	// Writes counts GORM's writes, so that a statement can tell whether its hooks made any.
 	Writes atomic.Int64
+	// Generated are the names made from keys that the database generated here, and Reported
+	// those that models under ReportOnly would have taken.
+	Generated, Reported lock.NameSet
 
-	ctx context.Context
-	tx  gorm.Tx
+	ctx    context.Context
+	tx     gorm.Tx
+	config *gorm.Config
+	// busy is held for each statement, and acquiring for each request.
+	busy, acquiring sync.Mutex
 	// borrowed says that conn is the caller's to close.
 	borrowed bool
 	// These are set if the plugin began the transaction.
@@ -122,6 +126,11 @@ func Run(a *acquire.Attempt, db *gorm.DB, enter func(*acquire.Attempt) (*Transac
 		committing = true
 		return t.Commit()
 	})
+}
+
+// Conn is the transaction, past GORM's callbacks and statement cache, with the attempt's logger.
+func (t *Transaction) Conn(a *acquire.Attempt) engine.Conn {
+	return engine.Conn{Pool: t.tx, Config: a.Config, Busy: &t.busy}
 }
 
 // ConnPool is what GORM's statements run on, in a transaction that a began.

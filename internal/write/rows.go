@@ -159,7 +159,7 @@ func (l *rowLocks) check(t *txn.Transaction, pin bool) (err error) {
 var errStaleSubquery = errors.New("the write's subquery cannot be checked in this transaction, and the pool has no spare connection; look the keys up first")
 
 func (l *rowLocks) read(t *txn.Transaction, lookup model.Lookup, how engine.Read) (err error) {
-	if l.stored, err = lookup.Run(l.Ctx, l.On(t.Server.Pool), how); err != nil {
+	if l.stored, err = lookup.Run(l.Ctx, t.Conn(l.Attempt), how); err != nil {
 		t.NoteError(err)
 	}
 	return l.explain(err)
