@@ -46,6 +46,9 @@ func (p *Plugin) Initialize(db *gorm.DB) error {
 		return err
 	}
 	db.ConnPool, db.Statement.ConnPool = txn.Watch(e, db.ConnPool), txn.Watch(e, db.Statement.ConnPool)
+	if err := watchDefaultTransactions(db); err != nil {
+		return err
+	}
 	return p.registerCallbacks(db, e)
 }
 

@@ -23,7 +23,7 @@ func (t *Transaction) Commit() error {
 		return err
 	}
 	err = t.await(t.ctx.Done(), t.tx.Commit)
-	t.finish(err)
+	t.ended(err == nil, err)
 	switch {
 	case errors.Is(err, sql.ErrTxDone):
 		return fmt.Errorf("%w: fn ended the transaction itself: %w", lock.ErrInvalid, err)
@@ -41,7 +41,7 @@ func (t *Transaction) Rollback() (undone bool) {
 	t.mu.Lock()
 	undone = t.rollbackCause != nil || !errors.Is(err, sql.ErrTxDone)
 	t.mu.Unlock()
-	t.finish(err)
+	t.ended(false, err)
 	return undone
 }
 
@@ -99,7 +99,28 @@ func (t *Transaction) await(start <-chan struct{}, send func() error) error {
 	}
 }
 
-// finish does all that follows COMMIT or ROLLBACK, whose error is endErr.
+// verifyBeforeCallersCommit fails if the server has already rolled t back. It would answer the
+// COMMIT with success, and the functions that wait for it would run.
+func (t *Transaction) verifyBeforeCallersCommit() error {
+	if !t.HasAfterCommit() {
+		return nil
+	}
+	if err := t.Verify(); errors.Is(err, gormx.ErrEndedByServer) {
+		return err
+	}
+	return nil
+}
+
+// ended is called by whatever sees the result of COMMIT or ROLLBACK, whose error is endErr.
+// committed is false unless the commit is certain.
+func (t *Transaction) ended(committed bool, endErr error) {
+	if fns := t.afterCommit.take(); committed {
+		defer runInOrder(fns)
+	}
+	t.finish(endErr)
+}
+
+// finish releases what t held. It is all that can be done for an end whose result is not seen.
 func (t *Transaction) finish(endErr error) {
 	defer t.End()
 	t.releaseConn(endErr, false)

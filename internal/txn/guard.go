@@ -46,6 +46,9 @@ func Guard(e engine.Engine, next gormx.Callback) gormx.Callback {
 }
 
 func (t *Transaction) noteOutcome(db *gorm.DB) {
+	if db.Error == nil {
+		t.afterCommit.noteSQL(db.Statement.SQL.String())
+	}
 	if db.Error != nil && !errors.Is(db.Error, gorm.ErrRecordNotFound) {
 		t.NoteError(db.Error)
 	} else if rows, ok := db.Statement.Dest.(*sql.Rows); ok && rows != nil {

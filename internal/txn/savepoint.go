@@ -86,6 +86,10 @@ func (t *Transaction) releaseSavepoint(a *acquire.Attempt, depth int) error {
 func (t *Transaction) sendSavepoint(a *acquire.Attempt, statement string, depth int) error {
 	ctx, cancel := acquire.CleanupContext(a.Ctx)
 	defer cancel()
-	_, err := t.Conn(a).Exec(ctx, statement+"applock_"+strconv.Itoa(depth+1))
+	statement += "applock_" + strconv.Itoa(depth+1)
+	_, err := t.Conn(a).Exec(ctx, statement)
+	if err == nil {
+		t.afterCommit.noteSQL(statement)
+	}
 	return err
 }

@@ -1,6 +1,7 @@
 // Package txn takes locks in transactions: those that it begins and ends itself, and a caller's
 // that it joins. It keeps statements out of one that the server has rolled back, and on MySQL it
-// watches for the end of each, to release the locks.
+// watches for the end of each, to release the locks. After a commit it runs the functions that
+// wait for it.
 package txn
 
 import (
@@ -39,7 +40,8 @@ type Transaction struct {
 	// initial are the locks that were taken with BEGIN, which no savepoint can free.
 	initial []lock.Lock
 
-	savepoints savepoints
+	savepoints  savepoints
+	afterCommit commitFuncs
 
 	mu sync.Mutex
 	// conn is set if the plugin must make the connection fit for reuse afterwards.

@@ -52,7 +52,7 @@ func (p watchedPool) BeginTx(ctx context.Context, opts *sql.TxOptions) (gorm.Con
 		w.stopWatching = context.AfterFunc(ctx, func() {
 			if w.ending.CompareAndSwap(false, true) {
 				_ = w.Tx.Rollback()
-				w.release(ctx.Err())
+				w.release(false, ctx.Err())
 			}
 		})
 	}
@@ -71,12 +71,19 @@ type watchedTx struct {
 func (w *watchedTx) GetDBConn() (*sql.DB, error) { return w.db, nil }
 
 // Commit implements gorm.TxCommitter.
-func (w *watchedTx) Commit() error { return w.end((*sql.Tx).Commit) }
+func (w *watchedTx) Commit() error {
+	if t := On(w); t != nil {
+		if err := t.verifyBeforeCallersCommit(); err != nil {
+			return err
+		}
+	}
+	return w.end((*sql.Tx).Commit, true)
+}
 
 // Rollback implements gorm.TxCommitter.
-func (w *watchedTx) Rollback() error { return w.end((*sql.Tx).Rollback) }
+func (w *watchedTx) Rollback() error { return w.end((*sql.Tx).Rollback, false) }
 
-func (w *watchedTx) end(send func(*sql.Tx) error) error {
+func (w *watchedTx) end(send func(*sql.Tx) error, commit bool) error {
 	if !w.ending.CompareAndSwap(false, true) {
 		return send(w.Tx) // which refuses
 	}
@@ -84,13 +91,13 @@ func (w *watchedTx) end(send func(*sql.Tx) error) error {
 		w.stopWatching()
 	}
 	err := send(w.Tx)
-	w.release(err)
+	w.release(commit && err == nil, err)
 	return err
 }
 
-func (w *watchedTx) release(endErr error) {
+func (w *watchedTx) release(committed bool, endErr error) {
 	if t := On(w); t != nil {
-		t.finish(endErr)
+		t.ended(committed, endErr)
 	} else {
 		gormx.Detach(w)
 		_ = w.conn.Close()
