@@ -15,6 +15,7 @@ import (
 
 // LockInfo is one holder or waiter of a name. What the engine does not tell is left zero.
 type LockInfo struct {
+	// Resource is the name or, if the server shows only a hash and the name is not known, the Key.
 	Resource string
 	// Mode is the one that the engine takes.
 	Mode Mode
@@ -29,48 +30,71 @@ type LockInfo struct {
 	SessionID int64
 	Host      string
 	Program   string
-	// Age is that of the transaction or, for a local entry, of the hold or the wait.
+	// Age is that of the transaction or, for a local entry, of the hold or the wait. Session locks
+	// that share a connection may all show the time since it took its first.
 	Age time.Duration
 	// Inexact marks an entry that may be for another name: SQL Server shows only 32
 	// characters, a waiter for several names may be held up by any of them, and SQLite has one lock.
 	Inexact bool
+	// Key is the lock as the server spells it, so entries of one Key contend. A local entry has none.
+	Key string
+	// Token lets [Terminate] tell this hold or wait from the session's later ones. It has no
+	// format to rely on.
+	Token string
 }
 
 // Inspect lists who holds and who awaits each resource, holders first, under the plugin's
-// default principal. If the server cannot be asked, or a grant is missing, it returns what
-// it could learn together with an error that says so.
+// default principal. With no resources it lists every application lock of the database,
+// also those of other programs and principals, in order of Resource.
+//
+// If the server cannot be asked, or a grant or setting is missing, it returns what it could
+// learn together with an error that says so.
 func Inspect(db *gorm.DB, resources ...string) ([]LockInfo, error) {
 	c, err := newCall(db, resources, nil)
 	if err != nil {
 		return nil, err
 	}
-	if len(c.Locks) == 0 {
-		return nil, errNoNames
-	}
 	// The pool may be full of the very holders that are being looked for.
 	ctx, cancel := context.WithTimeout(c.Ctx, acquire.CleanupTimeout)
 	defer cancel()
-	var infos []LockInfo
-	var serverErr error
+	inspect := c.inspectNamed
+	if len(c.Locks) == 0 {
+		inspect = c.inspectAll
+	}
+	infos, err := inspect(ctx)
+	slices.SortStableFunc(infos, func(a, b LockInfo) int {
+		return cmp.Or(cmp.Compare(a.Resource, b.Resource), holdersThenOldest(a, b))
+	})
+	if err != nil {
+		err = fmt.Errorf("applock: inspect: %w", err)
+	}
+	return infos, err
+}
+
+func (c call) inspectNamed(ctx context.Context) (infos []LockInfo, firstErr error) {
 	for _, l := range c.Locks {
-		found := lockInfos(l.Name, c.Inspect(l.Key), true)
+		infos = append(infos, lockInfos(l.Name, c.Inspect(l.Key), true)...)
 		if server, ok := c.Engine.(engine.Inspector); ok {
 			sessions, err := server.Inspect(ctx, c.On(c.Source), l.Key)
-			if err != nil && serverErr == nil {
-				serverErr = fmt.Errorf("applock: inspect: %w", err)
-			}
-			found = append(found, lockInfos(l.Name, sessions, false)...)
+			infos, firstErr = append(infos, lockInfos(l.Name, sessions, false)...), cmp.Or(firstErr, err)
 		}
-		slices.SortStableFunc(found, holdersThenOldest)
-		infos = append(infos, found...)
 	}
-	return infos, serverErr
+	return infos, firstErr
+}
+
+func (c call) inspectAll(ctx context.Context) (infos []LockInfo, err error) {
+	if server, ok := c.Engine.(engine.Inspector); ok {
+		var sessions []engine.SessionInfo
+		sessions, err = server.InspectAll(ctx, c.On(c.Source), nil)
+		infos = append(infos, lockInfos("", sessions, false)...)
+	}
+	return infos, err
 }
 
 func lockInfos(resource string, sessions []engine.SessionInfo, local bool) (infos []LockInfo) {
 	for _, s := range sessions {
-		infos = append(infos, LockInfo{Resource: resource, Mode: Mode(s.Mode), Granted: s.Granted, Owner: s.Owner, Local: local,
-			SessionID: s.ID, Host: s.Host, Program: s.Program, Age: s.Age, Inexact: s.Inexact})
+		infos = append(infos, LockInfo{Resource: cmp.Or(resource, s.Name, s.Key), Mode: Mode(s.Mode), Granted: s.Granted, Owner: s.Owner, Local: local,
+			SessionID: s.ID, Host: s.Host, Program: s.Program, Age: s.Age, Inexact: s.Inexact, Key: s.Key, Token: s.Token})
 	}
 	return infos
 }

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"net/url"
 	"strings"
+	"sync"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -56,31 +57,109 @@ func TestInspectShowsHoldersAndWaiters(t *testing.T) {
 	})
 }
 
+func TestInspectListsEveryLockOfTheDatabase(t *testing.T) {
+	each(t, func(w *world) {
+		w.skipOnBabelfish("has no sys.dm_tran_locks")
+		w.listAllLocks()
+		elsewhere := newWorld(w.T, testdb.New(w.T, w.Engine))
+		elsewhere.hold(elsewhere.db, "b")
+		release := w.hold(w.db, "b")
+		w.hold(w.db, "uncontended")
+		done := start(func() error { return applock.WithAppLocks(w.db, []string{"a", "b", "c"}, nothing) })
+		w.awaitServerWaiters(1)
+
+		infos, err := applock.Inspect(w.rival)
+		require.NoError(w, err)
+		want := []applock.LockInfo{w.listed("a", true), w.listed("b", true), w.listed("b", false), w.listed("uncontended", true)}
+		for i := range want {
+			if w.Engine != testdb.SQLServer {
+				want[i].Resource = want[i].Key
+			}
+		}
+		assert.ElementsMatch(w, summaries(want), summaries(infos))
+		release()
+		require.NoError(w, <-done)
+	}, servers...)
+}
+
+func summaries(infos []applock.LockInfo) (all []string) {
+	for _, info := range infos {
+		all = append(all, fmt.Sprint(info.Resource, " ", info.Key, " ", info.SessionID, info.Granted, info.Local))
+	}
+	return all
+}
+
+// listAllLocks installs the plugin without which MariaDB cannot list locks.
+func (w *world) listAllLocks() {
+	if w.MariaDB {
+		installLockInfo.Do(func() { require.NoError(w, w.rival.Exec("INSTALL SONAME 'metadata_lock_info'").Error) })
+	}
+}
+
+var installLockInfo sync.Once
+
+func TestInspectListsContendedLocksWhereMariaDBCannotListAll(t *testing.T) {
+	t.Parallel()
+	w := newWorld(t, testdb.NewPrivate(t, testdb.MySQL))
+	release := w.hold(w.db, "contended")
+	w.hold(w.db, "uncontended")
+	done := start(func() error { return applock.WithAppLock(w.db, "contended", nothing) })
+	holder, waiter := w.listed("contended", true), w.listed("contended", false)
+	holder.Resource, waiter.Resource = holder.Key, holder.Key
+
+	infos, err := applock.Inspect(w.rival)
+	assert.ErrorContains(w, err, "INSTALL SONAME 'metadata_lock_info'")
+	assert.Equal(w, summaries([]applock.LockInfo{holder, waiter}), summaries(infos))
+	release()
+	require.NoError(w, <-done)
+}
+
+func TestInspectListsTheLocksOfOtherPrograms(t *testing.T) {
+	each(t, func(w *world) {
+		require.NoError(w, w.begin(w.db).Exec("SELECT pg_advisory_xact_lock(-5), pg_advisory_xact_lock(7, -1)").Error)
+		infos, err := applock.Inspect(w.rival)
+		require.NoError(w, err)
+		require.Len(w, infos, 2)
+		assert.Equal(w, []string{"-5", "7,-1"}, []string{infos[0].Resource, infos[1].Resource})
+		assert.NoError(w, applock.Terminate(w.rival, infos[1]))
+	}, testdb.Postgres)
+}
+
 func TestInspectNamesTheMissingGrant(t *testing.T) {
 	each(t, func(w *world) {
+		w.listAllLocks()
 		w.hold(w.rival, "a")
-		user, grant := w.rival.Migrator().CurrentDatabase(), "pg_read_all_stats"
-		if w.Engine == testdb.Postgres {
-			require.NoError(w, w.rival.Exec("CREATE USER "+user+" PASSWORD 'test'").Error)
-			u, err := url.Parse(w.DSN)
-			require.NoError(w, err)
-			u.User = url.UserPassword(user, "test")
-			w.DSN = u.String()
-		} else {
-			for _, host := range []string{"@'%%'", "@localhost"} {
-				require.NoError(w, administer(w, "CREATE USER %s"+host+" IDENTIFIED BY 'test'", user))
-				require.NoError(w, administer(w, "GRANT SELECT ON %s.* TO %[1]s"+host, user))
-			}
-			defer func() { assert.NoError(w, administer(w, "DROP USER %s@localhost", user)) }()
-			w.DSN, grant = user+":test"+w.DSN[strings.LastIndex(w.DSN, "@"):], "PROCESS"
-		}
-		defer func() { assert.NoError(w, administer(w, "DROP USER %s", user)) }()
+		w.switchToPlainUser()
+		grant := map[testdb.Engine]string{testdb.Postgres: "pg_read_all_stats", testdb.MySQL: "PROCESS"}[w.Engine]
 
 		infos, err := applock.Inspect(w.pool(), "a")
 		assert.ErrorContains(w, err, grant)
 		require.Len(w, infos, 1)
 		assert.NotZero(w, infos[0].SessionID)
+		_, err = applock.Inspect(w.pool())
+		assert.ErrorContains(w, err, grant)
 	}, testdb.Postgres, testdb.MySQL)
+}
+
+// switchToPlainUser has later pools log in as a new user with no privileges.
+func (w *world) switchToPlainUser() (user string) {
+	user = w.rival.Migrator().CurrentDatabase()
+	if w.Engine == testdb.Postgres {
+		require.NoError(w, w.rival.Exec("CREATE USER "+user+" PASSWORD 'test'").Error)
+		u, err := url.Parse(w.DSN)
+		require.NoError(w, err)
+		u.User = url.UserPassword(user, "test")
+		w.DSN = u.String()
+	} else {
+		for _, host := range []string{"@'%%'", "@localhost"} {
+			require.NoError(w, administer(w, "CREATE USER %s"+host+" IDENTIFIED BY 'test'", user))
+			require.NoError(w, administer(w, "GRANT SELECT ON %s.* TO %[1]s"+host, user))
+		}
+		w.Cleanup(func() { assert.NoError(w, administer(w, "DROP USER %s@localhost", user)) })
+		w.DSN = user + ":test" + w.DSN[strings.LastIndex(w.DSN, "@"):]
+	}
+	w.Cleanup(func() { assert.NoError(w, administer(w, "DROP USER %s", user)) })
+	return user
 }
 
 func administer(w *world, format, name string) error {

@@ -7,23 +7,32 @@ import (
 	"github.com/gorm-applock/applock/internal/lock"
 )
 
-// Inspector can list the locks of other sessions.
+// Inspector can list and end the sessions that hold or await locks. A list may come together with
+// an error that names the grant or setting needed to see the rest.
 type Inspector interface {
 	Engine
-	// Inspect lists the sessions that hold or await a lock. It may return some
-	// together with an error that names the grant needed to see the rest.
+	// Inspect lists the holders and waiters of one lock.
 	Inspect(ctx context.Context, c Conn, key lock.Key) ([]SessionInfo, error)
+	// InspectAll lists those of all locks of the database. Where the server shows a hash, it
+	// looks for the name among known.
+	InspectAll(ctx context.Context, c Conn, known []lock.Key) ([]SessionInfo, error)
+	// Terminate ends the session of a listed entry if the entry still stands, and reports whether it did.
+	Terminate(ctx context.Context, c Conn, s SessionInfo) (bool, error)
 }
 
 var _ = []Inspector{sqlServer{}, (*postgres)(nil), (*mysql)(nil)}
 
 // SessionInfo is a holder or waiter as the server sees it.
 type SessionInfo struct {
-	ID            int64
+	ID int64
+	// Key is the server's own spelling of the lock. Name is empty if it cannot be read.
+	Key, Name     string
 	Mode          lock.Mode
 	Granted       bool
 	Owner         string
 	Host, Program string
 	Age           time.Duration
 	Inexact       bool
+	// Token tells this hold or wait from the session's later ones.
+	Token string
 }

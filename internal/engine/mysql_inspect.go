@@ -3,20 +3,15 @@ package engine
 import (
 	"context"
 	"database/sql"
+	"errors"
 	"fmt"
+	"maps"
+	"slices"
+	"strings"
 	"time"
 
 	"github.com/gorm-applock/applock/internal/lock"
 )
-
-// mysqlInspect finds waiters by the hash in their statement, which works without
-// the performance schema. One that lists several names may be waiting for another.
-const mysqlInspect = `SELECT p.ID, p.ID = %[2]d, p.HOST,
-	IFNULL(TIMESTAMPDIFF(SECOND, t.trx_started, CONVERT_TZ(NOW(), @@session.time_zone, 'SYSTEM')), 0),
-	p.ID <> %[2]d AND p.INFO LIKE '%%GET_LOCK(%%GET_LOCK(%%'
-FROM information_schema.PROCESSLIST p LEFT JOIN information_schema.INNODB_TRX t ON t.trx_mysql_thread_id = p.ID
-WHERE p.ID = %[2]d OR (p.STATE = 'User lock' AND p.INFO LIKE '%%%[1]s%%')
-ORDER BY p.TIME DESC`
 
 func (m *mysql) Inspect(ctx context.Context, c Conn, key lock.Key) ([]SessionInfo, error) {
 	var name string
@@ -27,23 +22,141 @@ func (m *mysql) Inspect(ctx context.Context, c Conn, key lock.Key) ([]SessionInf
 	if err != nil || !holder.Valid {
 		return nil, err
 	}
+	processes, err := mysqlProcesses(ctx, c)
+	sessions := []SessionInfo{processes[holder.Int64].info(holder.Int64, name, true)}
+	for id, p := range processes {
+		if id != holder.Int64 && slices.Contains(p.asking, name) {
+			waiter := p.info(id, name, false)
+			waiter.Inexact = len(p.asking) > 1
+			sessions = append(sessions, waiter)
+		}
+	}
+	return sessions, err
+}
+
+func (m *mysql) InspectAll(ctx context.Context, c Conn, known []lock.Key) ([]SessionInfo, error) {
+	var database string
+	var mariaDB bool
+	if err := c.row(ctx, "SELECT IFNULL(DATABASE(), ''), VERSION() LIKE '%MariaDB%'", &database, &mariaDB); err != nil {
+		return nil, err
+	}
+	processes, processErr := mysqlProcesses(ctx, c)
+	holders, listErr := mysqlListHolders(ctx, c, mariaDB)
+	names := map[string]string{}
+	for _, key := range known {
+		names[mysqlName(database, key)] = key.Name
+	}
+	if listErr != nil { // the server can still be asked about each name that is known or awaited
+		candidates := slices.Collect(maps.Keys(names))
+		for _, p := range processes {
+			candidates = append(candidates, p.asking...)
+		}
+		var err error
+		if holders, err = mysqlAskHolders(ctx, c, candidates); err != nil {
+			return nil, err
+		}
+	}
 	var sessions []SessionInfo
-	err = c.Query(ctx, fmt.Sprintf(mysqlInspect, name, holder.Int64), nil, func(rows *sql.Rows) error {
-		var s SessionInfo
-		err := rows.Scan(&s.ID, &s.Granted, &s.Host, &s.Age, &s.Inexact)
-		s.Age *= time.Second
-		sessions = append(sessions, s)
-		return err
+	add := func(id int64, key string, granted bool) {
+		// Locks are server-wide, and only its session says which database a hash belongs to.
+		if p, visible := processes[id]; !visible || p.database == database {
+			s := p.info(id, key, granted)
+			s.Name = names[key]
+			sessions = append(sessions, s)
+		}
+	}
+	for key, id := range holders {
+		add(id, key, true)
+	}
+	for id, p := range processes {
+		// Names are taken in order, so a statement waits for the first that it does not hold.
+		if i := slices.IndexFunc(p.asking, func(key string) bool { return holders[key] != id }); i >= 0 {
+			add(id, p.asking[i], false)
+		}
+	}
+	return sessions, errors.Join(processErr, listErr)
+}
+
+// mysqlListHolders returns the session that holds each lock of the server.
+func mysqlListHolders(ctx context.Context, c Conn, mariaDB bool) (map[string]int64, error) {
+	// The table is empty, and no error, while its instrument is off.
+	query := `SELECT OBJECT_NAME, IS_USED_LOCK(OBJECT_NAME) FROM performance_schema.metadata_locks WHERE OBJECT_TYPE = 'USER LEVEL LOCK'
+UNION SELECT NULL, NULL FROM DUAL WHERE NOT EXISTS (SELECT 1 FROM performance_schema.setup_instruments WHERE NAME = 'wait/lock/metadata/sql/mdl' AND ENABLED = 'YES')`
+	needs := "GRANT SELECT ON performance_schema.*, with the instrument wait/lock/metadata/sql/mdl enabled"
+	if mariaDB {
+		query = "SELECT TABLE_SCHEMA, THREAD_ID FROM information_schema.METADATA_LOCK_INFO WHERE LOCK_TYPE = 'User lock'"
+		needs = "INSTALL SONAME 'metadata_lock_info'"
+	}
+	holders := map[string]int64{}
+	err := c.Query(ctx, query, nil, func(rows *sql.Rows) error {
+		var key sql.NullString
+		var id sql.NullInt64
+		if err := rows.Scan(&key, &id); err != nil {
+			return err
+		} else if !key.Valid {
+			return errors.New("the instrument is off")
+		} else if id.Valid {
+			holders[key.String] = id.Int64
+		}
+		return nil
 	})
-	if err == nil && len(sessions) == 0 {
-		// The process list hides other users' sessions in silence; this table says why.
-		err = c.row(ctx, "SELECT COUNT(*) FROM information_schema.INNODB_TRX", new(int64))
-	}
-	if mysqlNumber(err) == mysqlAccessDenied {
-		err = fmt.Errorf("seeing waiters and the holder's host and age needs GRANT PROCESS: %w", err)
-	}
 	if err != nil {
-		return []SessionInfo{{ID: holder.Int64, Granted: true}}, err
+		return nil, fmt.Errorf("seeing locks that nobody waits for needs %s: %w", needs, err)
 	}
-	return sessions, nil
+	return holders, nil
+}
+
+// mysqlAskHolders returns the session that holds each of keys, which must need no escaping.
+func mysqlAskHolders(ctx context.Context, c Conn, keys []string) (map[string]int64, error) {
+	holders := map[string]int64{}
+	slices.Sort(keys)
+	for some := range slices.Chunk(slices.Compact(keys), 1000) { // a result has at most 4,096 columns
+		ids, dest := make([]sql.NullInt64, len(some)), make([]any, len(some))
+		for i := range ids {
+			dest[i] = &ids[i]
+		}
+		if err := c.row(ctx, "SELECT IS_USED_LOCK('"+strings.Join(some, "'), IS_USED_LOCK('")+"')", dest...); err != nil {
+			return nil, err
+		}
+		for i, id := range ids {
+			if id.Valid {
+				holders[some[i]] = id.Int64
+			}
+		}
+	}
+	return holders, nil
+}
+
+// Terminate has no id of the hold to go by. It takes either of two proofs that the session has not
+// moved on: that it has begun no statement since, or that it is in the same transaction.
+func (*mysql) Terminate(ctx context.Context, c Conn, s SessionInfo) (bool, error) {
+	const noSuchSession, notOwner = 1094, 1095
+	// InnoDB refreshes its list of transactions only when nobody has read it for 0.1 s.
+	time.Sleep(110 * time.Millisecond)
+	processes, err := mysqlProcesses(ctx, c)
+	p, visible := processes[s.ID]
+	if !visible {
+		return false, err
+	}
+	statement, transaction, _ := strings.Cut(s.Token, "/")
+	if statement != p.statement && (transaction == "" || transaction != p.transaction) || !s.Granted && !slices.Contains(p.asking, s.Key) {
+		return false, err
+	}
+	_, err = c.Exec(ctx, fmt.Sprintf("KILL IF((IS_USED_LOCK(CONVERT(x'%x' USING utf8mb4)) <=> %d) = %t, %[2]d, 0)", s.Key, s.ID, s.Granted))
+	switch mysqlNumber(err) {
+	case noSuchSession:
+		return false, nil
+	case notOwner:
+		return false, fmt.Errorf("ending another user's session needs GRANT CONNECTION_ADMIN (CONNECTION ADMIN on MariaDB): %w", err)
+	default:
+		return err == nil, err
+	}
+}
+
+func (p mysqlProcess) info(id int64, key string, granted bool) SessionInfo {
+	s := SessionInfo{ID: id, Key: key, Granted: granted, Host: p.host, Age: max(p.transactionAge, p.stateAge), Token: p.statement + "/"}
+	if p.transactionAge > 0 { // or else the next transaction could start in the same second
+		s.Token += p.transaction
+	}
+	return s
 }

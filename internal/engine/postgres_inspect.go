@@ -4,25 +4,52 @@ import (
 	"context"
 	"database/sql"
 	"errors"
+	"fmt"
+	"strconv"
 	"time"
 
 	"github.com/gorm-applock/applock/internal/lock"
 )
 
-func (*postgres) Inspect(ctx context.Context, c Conn, key lock.Key) ([]SessionInfo, error) {
-	query := `SELECT coalesce(l.pid, 0), l.mode = 'ShareLock', l.granted,
+const (
+	pgAdvisoryLocks = "l.locktype = 'advisory' AND l.database = (SELECT oid FROM pg_database WHERE datname = current_database())"
+	// pgShownKey is the argument of pg_advisory_lock. Other programs may use the form with two.
+	pgShownKey = "CASE l.objsubid WHEN 1 THEN (l.classid::bigint << 32 | l.objid::bigint)::text ELSE l.classid::int || ',' || l.objid::int END"
+
+	pgInspect = `SELECT coalesce(l.pid, 0), ` + pgShownKey + `, l.virtualtransaction, l.mode = 'ShareLock', l.granted,
 	coalesce(a.client_hostname, host(a.client_addr), ''), coalesce(a.application_name, ''),
 	coalesce(1e6 * extract(epoch FROM clock_timestamp() - a.xact_start), 0)::bigint,
 	coalesce(a.query = '<insufficient privilege>', false)
 FROM pg_locks l LEFT JOIN pg_stat_activity a ON a.pid = l.pid
-WHERE ` + pgLocksOn(postgresKey(key)) + ` AND l.database = (SELECT oid FROM pg_database WHERE datname = current_database())
-ORDER BY a.query_start`
+WHERE ` + pgAdvisoryLocks
+
+	pgTerminate = `SELECT WHERE (SELECT pg_terminate_backend(l.pid) FROM pg_locks l WHERE ` + pgAdvisoryLocks + `
+	AND l.pid = $1::bigint AND ` + pgShownKey + ` = $2::text AND l.virtualtransaction = $3::text AND l.granted = $4::boolean LIMIT 1)`
+)
+
+func (p *postgres) Inspect(ctx context.Context, c Conn, key lock.Key) ([]SessionInfo, error) {
+	return p.list(ctx, c, pgInspect+" AND "+pgLocksOn(postgresKey(key)))
+}
+
+func (p *postgres) InspectAll(ctx context.Context, c Conn, known []lock.Key) ([]SessionInfo, error) {
+	sessions, err := p.list(ctx, c, pgInspect)
+	names := map[string]string{}
+	for _, key := range known {
+		names[strconv.FormatInt(postgresKey(key), 10)] = key.Name
+	}
+	for i, s := range sessions {
+		sessions[i].Name = names[s.Key]
+	}
+	return sessions, err
+}
+
+func (*postgres) list(ctx context.Context, c Conn, query string) ([]SessionInfo, error) {
 	var sessions []SessionInfo
 	var missingGrant error
 	err := c.Query(ctx, query, nil, func(rows *sql.Rows) error {
 		var s SessionInfo
 		var shared, hidden bool
-		err := rows.Scan(&s.ID, &shared, &s.Granted, &s.Host, &s.Program, &s.Age, &hidden)
+		err := rows.Scan(&s.ID, &s.Key, &s.Token, &shared, &s.Granted, &s.Host, &s.Program, &s.Age, &hidden)
 		s.Age *= time.Microsecond
 		if shared {
 			s.Mode = lock.Shared
@@ -37,4 +64,13 @@ ORDER BY a.query_start`
 		return nil, err
 	}
 	return sessions, missingGrant
+}
+
+func (*postgres) Terminate(ctx context.Context, c Conn, s SessionInfo) (bool, error) {
+	const insufficientPrivilege = "42501"
+	ended, err := c.Exec(ctx, pgTerminate, s.ID, s.Key, s.Token, s.Granted)
+	if sqlState(err) == insufficientPrivilege {
+		err = fmt.Errorf("ending another role's session needs GRANT pg_signal_backend, and a superuser's needs a superuser: %w", err)
+	}
+	return ended == 1, err
 }

@@ -1,0 +1,50 @@
+package applock
+
+import (
+	"context"
+	"fmt"
+
+	"gorm.io/gorm"
+
+	"github.com/gorm-applock/applock/internal/acquire"
+	"github.com/gorm-applock/applock/internal/engine"
+)
+
+// Terminate ends the database session of a holder or waiter that [Inspect] has listed. The server
+// rolls its transaction back and frees all its locks, which may take a while longer. Session locks
+// share connections, so several may end together.
+//
+// If the session no longer has that hold or wait, as a pooled connection that has moved on to other
+// work, Terminate leaves it alone and returns [ErrNotHeld]. A missing privilege is an error that
+// names the grant.
+func Terminate(db *gorm.DB, holder LockInfo) error {
+	c, err := newCall(db, nil, nil)
+	if err != nil {
+		return err
+	}
+	server, ok := c.Engine.(engine.Inspector)
+	switch {
+	case !ok:
+		return fmt.Errorf("%w: %s has no sessions to end", ErrUnsupported, db.Name())
+	case holder.Key == "" || holder.Token == "":
+		return fmt.Errorf("%w: Terminate needs an entry from Inspect that is not Local", ErrInvalid)
+	case holder.SessionID <= 0:
+		return fmt.Errorf("%w: the lock belongs to a prepared or distributed transaction that has no session; commit that or roll it back", ErrUnsupported)
+	case c.Joined != nil:
+		return fmt.Errorf("%w: Terminate cannot run in a transaction", ErrInvalid)
+	case db.DryRun:
+		return nil
+	}
+	ctx, cancel := context.WithTimeout(c.Ctx, acquire.CleanupTimeout)
+	defer cancel()
+	ended, err := server.Terminate(ctx, c.On(c.Source), engine.SessionInfo{ID: holder.SessionID, Key: holder.Key, Token: holder.Token, Granted: holder.Granted})
+	if err != nil {
+		return fmt.Errorf("applock: terminate session %d: %w", holder.SessionID, err)
+	} else if !ended {
+		return fmt.Errorf("%w: session %d has ended or moved on since it was listed with %.200q", ErrNotHeld, holder.SessionID, holder.Resource)
+	}
+	return nil
+}
+
+// Terminate ends the session of a holder or waiter. See [Terminate].
+func (db *DB) Terminate(holder LockInfo) error { return Terminate(db.gormDB, holder) }
