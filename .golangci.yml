@@ -37,6 +37,25 @@ linters:
             - go.opentelemetry.io/otel/trace
             - github.com/gorm-applock/applock$
             - github.com/gorm-applock/applock/internal/gormx
+        command:
+          list-mode: strict
+          files: ["${base-path}/cmd/applock/**", "!$test"]
+          allow:
+            - $gostd
+            - gorm.io/gorm
+            - gorm.io/driver
+            - github.com/go-sql-driver/mysql
+            - github.com/jackc/pgx/v5
+            - github.com/microsoft/go-mssqldb
+            - github.com/gorm-applock/applock$
+            - github.com/gorm-applock/applock/internal/engine
+            - github.com/gorm-applock/applock/internal/lock
+        analyzer:
+          list-mode: strict
+          files: ["${base-path}/cmd/applockvet/**"]
+          allow:
+            - $gostd
+            - golang.org/x/tools
         # Neither the root nor a package below it imports a driver.
         root:
           list-mode: strict
