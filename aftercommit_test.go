@@ -226,7 +226,7 @@ func TestAfterCommitRefuses(t *testing.T) {
 		require.NoError(w, w.rival.Migrator().CreateTable(&hookedRow{}))
 		refused := func(tx *gorm.DB) error {
 			require.ErrorIs(w, applock.AfterCommit(tx, never), applock.ErrUnsupported)
-			return nil
+			return tx.Error
 		}
 		require.NoError(w, w.db.Transaction(func(tx *gorm.DB) error {
 			require.NoError(w, refused(tx))
