@@ -28,7 +28,7 @@ type dialect struct {
 	current, peek string
 	// cutoff is the database's time, less a number of seconds.
 	cutoff string
-	// expired lists a batch of keys from before {cutoff}, and remove starts the DELETE for them.
+	// expired lists a batch of keys from before {cutoff}, and remove deletes the {keys}, or {rows} of them, that still are.
 	expired, remove string
 	// stale recognises the engine's refusal to touch a row that is newer than the snapshot.
 	stale func(error) bool
@@ -40,6 +40,7 @@ const (
 	intoTable     = `INTO {table} (op_key, resource, op_id, request_hash, created_at)`
 	selectRecord  = `SELECT request_hash, result FROM {table} WHERE op_key = ?`
 	selectExpired = `SELECT op_key FROM {table} WHERE created_at < {cutoff} ORDER BY created_at LIMIT {batch}`
+	whereExpired  = ` WHERE op_key IN ({keys}) AND created_at < {cutoff}`
 )
 
 var dialects = map[string]*dialect{
@@ -69,8 +70,10 @@ END`},
 		peek: `SET TRANSACTION ISOLATION LEVEL READ COMMITTED; ` +
 			`SELECT request_hash, result FROM {table} WITH (READCOMMITTEDLOCK, READPAST) WHERE op_key = ?`,
 		cutoff:  `DATEADD(second, -CAST(? AS int), SYSUTCDATETIME())`,
-		expired: `SELECT TOP ({batch}) op_key FROM {table} WITH (READCOMMITTEDLOCK, READPAST) WHERE created_at < {cutoff} ORDER BY created_at`,
-		remove:  `DELETE FROM {table} WITH (ROWLOCK)`,
+		expired: `SELECT TOP ({batch}) op_key FROM {table} WITH (READCOMMITTEDLOCK, READPAST, FORCESEEK) WHERE created_at < {cutoff} ORDER BY created_at`,
+		// A scan would wait for the records of running operations. DATEADD leaves only the primary key to seek on.
+		remove: `DELETE r FROM (VALUES {rows}) k (op_key) JOIN {table} r WITH (ROWLOCK, FORCESEEK) ON r.op_key = k.op_key` +
+			` WHERE DATEADD(second, 0, r.created_at) < {cutoff}`,
 		stale: func(err error) bool {
 			const duplicateKey, updateConflict = 2627, 3960
 			var raised interface{ SQLErrorNumber() int32 }
@@ -97,7 +100,7 @@ END`},
 		peek:    selectRecord,
 		cutoff:  `statement_timestamp() - ?::bigint * interval '1 second'`,
 		expired: selectExpired,
-		remove:  `DELETE FROM {table}`,
+		remove:  `DELETE FROM {table}` + whereExpired,
 		stale: func(err error) bool {
 			var raised interface{ SQLState() string }
 			return errors.As(err, &raised) && raised.SQLState() == "40001"
@@ -125,7 +128,7 @@ END`},
 		cutoff:  `UTC_TIMESTAMP(6) - INTERVAL ? SECOND`,
 		expired: selectExpired,
 		// A scan would wait for the records of running operations.
-		remove: `DELETE {table} FROM {table} FORCE INDEX (PRIMARY)`,
+		remove: `DELETE {table} FROM {table} FORCE INDEX (PRIMARY)` + whereExpired,
 		// MariaDB's "record has changed since last read", under innodb_snapshot_isolation.
 		stale: func(err error) bool { return strings.HasPrefix(err.Error(), "Error 1020") },
 	},
@@ -146,6 +149,6 @@ END`},
 		peek:    selectRecord,
 		cutoff:  `strftime('%Y-%m-%d %H:%M:%f', 'now', '-' || ? || ' seconds')`,
 		expired: selectExpired,
-		remove:  `DELETE FROM {table}`,
+		remove:  `DELETE FROM {table}` + whereExpired,
 	},
 }

@@ -12,6 +12,19 @@ import (
 // ErrConflict means that the operation's ID was already used with another Request.
 var ErrConflict = errors.New("once: the ID was already used for another request")
 
+// conflict is ErrConflict with the record that is in the way.
+type conflict struct {
+	op                  string
+	requestHash, result []byte
+}
+
+func (c *conflict) Error() string { return ErrConflict.Error() + ": " + c.op }
+
+func (c *conflict) Unwrap() error { return ErrConflict }
+
+// Record lets package oncehttp recognise a retry whose bytes differ.
+func (c *conflict) Record() (requestHash, result []byte) { return c.requestHash, c.result }
+
 const maxIDBytes = 4096
 
 // Op names an operation.

@@ -54,8 +54,9 @@ func (t Table) Purge(db *gorm.DB, olderThan time.Duration) (deleted int64, err e
 // its way into the records of running operations.
 func (s store) removeBatch(tx *gorm.DB, seconds int64) (int64, error) {
 	var args []any
-	expired := strings.NewReplacer("{cutoff}", s.cutoff, "{batch}", strconv.Itoa(purgeBatch)).Replace(s.expired)
-	found, err := s.query(tx, expired, []any{seconds}, func(rows *sql.Rows) error {
+	fill := strings.NewReplacer("{cutoff}", s.cutoff, "{batch}", strconv.Itoa(purgeBatch),
+		"{keys}", strings.Repeat("?, ", purgeBatch-1)+"?", "{rows}", strings.Repeat("(?), ", purgeBatch-1)+"(?)")
+	found, err := s.query(tx, fill.Replace(s.expired), []any{seconds}, func(rows *sql.Rows) error {
 		var key []byte
 		err := rows.Scan(&key)
 		args = append(args, key)
@@ -67,6 +68,5 @@ func (s store) removeBatch(tx *gorm.DB, seconds int64) (int64, error) {
 	for len(args) < purgeBatch {
 		args = append(args, args[0]) // one statement text, and so one cached plan
 	}
-	keys := strings.Repeat("?, ", purgeBatch-1) + "?"
-	return s.exec(tx, s.remove+" WHERE op_key IN ("+keys+") AND created_at < "+s.cutoff, append(args, seconds)...)
+	return s.exec(tx, fill.Replace(s.remove), append(args, seconds)...)
 }

@@ -46,7 +46,7 @@ func (s store) read(db *gorm.DB, statement string, op Op) ([]byte, error) {
 		return nil, fmt.Errorf("%w: %s began and has no result: Do is nested in a Do of the same operation, or an earlier fn committed part-way",
 			applock.ErrInvalid, op.describe())
 	case !bytes.Equal(requestHash, digest(op.Request)):
-		return nil, fmt.Errorf("%w: %s", ErrConflict, op.describe())
+		return nil, &conflict{op.describe(), requestHash, stored}
 	}
 	return stored, nil
 }

@@ -57,7 +57,7 @@ func (s store) exec(db *gorm.DB, statement string, args ...any) (changed int64, 
 	err = gormx.Guarded(db.Statement.ConnPool, func() error {
 		if s.countsInOutput && len(args) > 0 {
 			args = append(args, sql.Named("changed", sql.Out{Dest: &changed}))
-			_, err := db.Statement.ConnPool.ExecContext(db.Statement.Context, statement+"; SET @changed = @@ROWCOUNT;", args...)
+			_, err := gormx.ExecDeclared(db.Statement.Context, db.Statement.ConnPool, statement+"; SET @changed = @@ROWCOUNT;", args...)
 			return err
 		}
 		result, err := db.Statement.ConnPool.ExecContext(db.Statement.Context, statement, args...)

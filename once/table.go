@@ -52,7 +52,7 @@ func (t Table) DDL(dialect string) ([]string, error) {
 // Migrate is [Table.Migrate] for [DefaultTable].
 func Migrate(db *gorm.DB) error { return DefaultTable.Migrate(db) }
 
-// Migrate creates the table if it is missing, and checks its columns. It is safe to repeat
+// Migrate creates the table if it is missing, and checks its columns and its key. It is safe to repeat
 // and to run from several replicas at once. If the table exists it needs no right to run
 // DDL. db must have the plugin.
 func (t Table) Migrate(db *gorm.DB) error {
@@ -77,7 +77,13 @@ func (t Table) Migrate(db *gorm.DB) error {
 				}
 			}
 		}
-		_, err = s.query(tx, `SELECT op_key, resource, op_id, request_hash, result, created_at FROM {table} WHERE 1 = 0`, nil, nil)
+		if _, err := s.query(tx, `SELECT op_key, resource, op_id, request_hash, result, created_at FROM {table} WHERE 1 = 0`, nil, nil); err != nil {
+			return err
+		}
+		unique, err := gormx.HasUniqueKey(tx.Statement.Context, tx.Statement.ConnPool, tx.Name(), schema, name, "op_key")
+		if err == nil && !unique {
+			return fmt.Errorf("%w: it has no primary key on op_key alone, so an operation could run twice; add one as DDL shows", applock.ErrInvalid)
+		}
 		return err
 	})
 }

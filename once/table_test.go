@@ -141,3 +141,17 @@ func TestPurge(t *testing.T) {
 func binary(d *testdb.Database, digits string) string {
 	return fmt.Sprintf(map[testdb.Engine]string{testdb.SQLite: "x'%s'", testdb.MySQL: "x'%s'", testdb.Postgres: `'\x%s'`, testdb.SQLServer: "0x%s"}[d.Engine], digits)
 }
+
+func TestMigrateChecksTheKey(t *testing.T) {
+	testdb.Each(t, func(t *testing.T, d *testdb.Database) {
+		db := open(t, d)
+		for table, key := range map[once.Table]string{"none": "", "other": ", PRIMARY KEY (op_id)", "longer": ", PRIMARY KEY (op_key, op_id)", "sound": ", UNIQUE (op_key)"} {
+			require.NoError(t, db.Exec("CREATE TABLE t_"+string(table)+" (op_key char(32) NOT NULL, resource int, op_id char(9) NOT NULL, request_hash int, result int, created_at int"+key+")").Error)
+			if err := ("t_" + table).Migrate(db); table == "sound" {
+				require.NoError(t, err)
+			} else {
+				require.ErrorContains(t, err, "no primary key on op_key", table)
+			}
+		}
+	})
+}

@@ -2,8 +2,9 @@
 // and replays its response to every retry.
 //
 // The handler runs in a transaction, which it gets from [Tx]. Its response is held back,
-// stored in that transaction, and sent after the commit. A 5xx or a panic rolls back and
-// stores nothing; every other status is final for its key.
+// stored in that transaction, and sent after the commit. A panic, or an answer that means
+// "try again", rolls back and stores nothing: that is 408, 421, 423, 425, 429, any 4xx with
+// Retry-After, and any 5xx. Every other answer is final for its key.
 package oncehttp
 
 import (
@@ -100,8 +101,8 @@ type middleware struct {
 }
 
 var (
-	errHandlerFailed = errors.New("oncehttp: the handler answered 5xx")
-	errNested        = errors.New("oncehttp: the request passes through the middleware twice")
+	errNotFinal = errors.New("oncehttp: the handler's answer is not final")
+	errNested   = errors.New("oncehttp: the request passes through the middleware twice")
 )
 
 func (m *middleware) serve(w http.ResponseWriter, r *http.Request, next http.Handler) {
@@ -111,7 +112,7 @@ func (m *middleware) serve(w http.ResponseWriter, r *http.Request, next http.Han
 		return
 	}
 	if Tx(r) != nil {
-		// It would find its own key busy, and the outer one would store that 409 for good.
+		// It would find its own key busy, and answer 409 to every retry.
 		m.fail(w, r, errNested)
 		return
 	}
@@ -121,7 +122,7 @@ func (m *middleware) serve(w http.ResponseWriter, r *http.Request, next http.Han
 		return
 	}
 
-	rec := newRecorder(m.MaxResponseBytes)
+	rec, canonical := newRecorder(m.MaxResponseBytes), m.canonicalFingerprint(r, body)
 	stored, replayed, err := m.run(r.Context(), op, func(tx *gorm.DB) (response, error) {
 		inner := r.WithContext(context.WithValue(tx.Statement.Context, txKey{}, tx))
 		inner.Body = io.NopCloser(bytes.NewReader(body))
@@ -135,13 +136,19 @@ func (m *middleware) serve(w http.ResponseWriter, r *http.Request, next http.Han
 		if err := rec.settle(); err != nil {
 			return response{}, err
 		}
-		if rec.response.Status >= http.StatusInternalServerError {
-			return response{}, errHandlerFailed
+		if !rec.response.final() {
+			return response{}, errNotFinal
+		}
+		if !bytes.Equal(canonical, op.Request) {
+			rec.response.Canonical = canonical
 		}
 		return rec.response, nil
 	})
+	if first, same := respelled(err, canonical); same {
+		stored, replayed, err = first, true, nil
+	}
 	switch {
-	case errors.Is(err, errHandlerFailed):
+	case errors.Is(err, errNotFinal):
 		rec.response.send(w, rec.cookies)
 	case err != nil:
 		m.fail(w, r, err)

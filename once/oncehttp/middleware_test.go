@@ -48,7 +48,7 @@ func serve(t *testing.T, d *testdb.Database, handle http.HandlerFunc, opts ...ap
 	}
 	idempotent, err := oncehttp.New(s.db, oncehttp.Config{
 		Scope:            func(r *http.Request) string { return r.Header.Get("Tenant") },
-		MaxRequestBytes:  100,
+		MaxRequestBytes:  1000,
 		MaxResponseBytes: 200,
 		OnError:          func(_ *http.Request, err error) { s.reported <- err },
 	})
@@ -189,12 +189,12 @@ func TestBadRequestsNeverReachTheHandler(t *testing.T) {
 	require.ErrorContains(t, <-s.reported, "1025 bytes")
 
 	sized := func(n int) io.Reader { return strings.NewReader(strings.Repeat("x", n)) }
-	for _, body := range []io.Reader{sized(101), io.MultiReader(sized(101))} { // the second is chunked
+	for _, body := range []io.Reader{sized(1001), io.MultiReader(sized(1001))} { // the second is chunked
 		s.send("POST /", body, "Tenant", "acme", "Idempotency-Key", "k").requireProblem(t, 413)
 	}
 	s.send("GET /", nil).require(t, 200, false)
 	require.Zero(t, s.effects())
-	s.send("POST /", sized(100), "Tenant", "acme", "Idempotency-Key", "k").require(t, 200, false)
+	s.send("POST /", sized(1000), "Tenant", "acme", "Idempotency-Key", "k").require(t, 200, false)
 }
 
 func TestOnlyFinalAnswersAreStored(t *testing.T) {

@@ -1,13 +1,17 @@
 package oncehttp
 
 import (
+	"bytes"
 	"cmp"
 	"crypto/sha256"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
 	"net/http"
+	"net/textproto"
 	"net/url"
+	"slices"
 	"strings"
 
 	"github.com/gorm-applock/applock/once"
@@ -41,22 +45,50 @@ func (m *middleware) identify(w http.ResponseWriter, r *http.Request) (op once.O
 		return op, nil, errBodyGone
 	}
 
-	// RequestURI survives http.StripPrefix, which can make two routes look alike.
-	fingerprint := sha256.New()
-	fingerprint.Write([]byte(r.Method + " " + cmp.Or(r.RequestURI, r.URL.RequestURI()) + "\n"))
-	fingerprint.Write(body)
 	return once.Op{
 		// "!" sorts before the names that the handler goes on to lock, which keeps the lock
 		// order. applock.Name would not do: it equates different spellings of a scope.
 		Resource: "!idempotency:" + url.QueryEscape(scope) + ":" + url.QueryEscape(key),
 		ID:       key,
-		Request:  fingerprint.Sum(nil),
+		Request:  fingerprint(r.Method, targetOf(r), body),
 	}, body, nil
+}
+
+// targetOf prefers RequestURI, as http.StripPrefix can make two routes look alike.
+func targetOf(r *http.Request) string { return cmp.Or(r.RequestURI, r.URL.RequestURI()) }
+
+func fingerprint(method, target string, body []byte) []byte {
+	hash := sha256.New()
+	hash.Write([]byte(method + " " + target + "\n"))
+	hash.Write(body)
+	return hash.Sum(nil)
+}
+
+// canonicalFingerprint is the same for all spellings of a request.
+func (m *middleware) canonicalFingerprint(r *http.Request, body []byte) []byte {
+	return fingerprint(r.Method, canonicalTarget(targetOf(r)), canonicalBody(textproto.MIMEHeader(r.Header), body, m.MaxRequestBytes))
+}
+
+// respelled returns the stored response if err is a conflict with another spelling of the same
+// request. A record's own hash stays that of the bytes, which is all that earlier releases compare.
+func respelled(err error, canonical []byte) (stored response, ok bool) {
+	var conflict interface {
+		Record() (requestHash, result []byte)
+	}
+	if !errors.As(err, &conflict) {
+		return stored, false
+	}
+	requestHash, result := conflict.Record()
+	if json.Unmarshal(result, &stored) != nil {
+		return stored, false
+	}
+	hash := sha256.Sum256(canonical)
+	return stored, bytes.Equal(stored.Canonical, canonical) || bytes.Equal(requestHash, hash[:])
 }
 
 // keyOf returns the Idempotency-Key, which may be bare or a structured-field string.
 func keyOf(header http.Header) (string, error) {
-	values := header.Values("Idempotency-Key")
+	values := slices.Compact(slices.Clone(header.Values("Idempotency-Key"))) // a client that retries may add it again
 	if len(values) != 1 {
 		return "", &refusal{http.StatusBadRequest, "The request needs exactly one Idempotency-Key header."}
 	}

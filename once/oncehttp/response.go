@@ -11,6 +11,23 @@ type response struct {
 	Status int                 `json:"status"`
 	Header map[string][][]byte `json:"header"`
 	Body   []byte              `json:"body"`
+	// Canonical is the request's canonical fingerprint, unless that is the one in Op.Request.
+	Canonical []byte `json:"canonical,omitempty"`
+}
+
+// final reports whether the answer settles its key, rather than asks the client to try again.
+func (resp response) final() bool {
+	switch resp.Status {
+	case http.StatusRequestTimeout, http.StatusMisdirectedRequest, http.StatusLocked, http.StatusTooEarly, http.StatusTooManyRequests:
+		return false
+	}
+	for name, values := range resp.Header {
+		// On a 202 or a redirect it says when to ask for the result of work that was accepted.
+		if resp.Status >= http.StatusBadRequest && len(values) > 0 && http.CanonicalHeaderKey(name) == "Retry-After" {
+			return false
+		}
+	}
+	return resp.Status < http.StatusInternalServerError
 }
 
 // send writes the response over the headers that outer middleware has set, adding to

@@ -25,7 +25,7 @@ func (r *refusal) Error() string { return r.detail }
 //     [applock.ErrCanceled], [applock.ErrLockLost] and [applock.ErrCommitUnknown];
 //   - 500 for anything else.
 //
-// A busy lock is not 409, which the middleware would store as the key's final answer.
+// A busy lock is not 409, which clients take for a final answer.
 func Status(err error) int { return explain(err).status }
 
 // WriteError answers with err's [Status] as application/problem+json, and with Retry-After
