@@ -4,6 +4,8 @@ import (
 	"context"
 	"fmt"
 	"runtime"
+	"slices"
+	"strings"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -11,13 +13,14 @@ import (
 	"github.com/stretchr/testify/require"
 	"gorm.io/gorm"
 
+	"github.com/gorm-applock/applock"
 	"github.com/gorm-applock/applock/internal/testdb"
 	"github.com/gorm-applock/applock/outbox"
 )
 
-// drain runs a relay with the default options until it has delivered and recorded n messages.
+// drain runs a relay until it has delivered and recorded n messages.
 // It calls midway in one of the deliveries.
-func drain(tb testing.TB, db *gorm.DB, n int, midway func()) {
+func drain(tb testing.TB, db *gorm.DB, n int, midway func(), opts ...outbox.Option) {
 	var count atomic.Int64
 	done := make(chan struct{})
 	stop := run(tb, outbox.NewRelay(db, func(context.Context, outbox.Message) error {
@@ -28,22 +31,26 @@ func drain(tb testing.TB, db *gorm.DB, n int, midway func()) {
 			midway()
 		}
 		return nil
-	}, outbox.OnError(func(err error) { tb.Error(err) })))
+	}, append(opts, outbox.OnError(func(err error) { tb.Error(err) }))...))
 	<-done
 	stop()
 }
 
-func TestRoundTripsPerMessage(t *testing.T) {
+func TestRoundTripsPerMessage(t *testing.T) { requireRoundTrips(t, numbered("k", 500, 4), 0.1) }
+
+func TestRoundTripsForOneKey(t *testing.T) { requireRoundTrips(t, numbered("k", 1, 1000), 1.1) }
+
+func requireRoundTrips(t *testing.T, msgs []outbox.Message, most float64) {
 	testdb.Each(t, func(t *testing.T, d *testdb.Database) {
-		db, msgs := open(t, d), numbered("k", 500, 4)
+		db := open(t, d)
 		add(t, db, msgs...)
 		proxied, proxy := d.Proxied(t)
 		remote := proxied.Open(t)
 		before := proxy.RoundTrips()
-		drain(t, remote, len(msgs), func() {})
+		drain(t, remote, len(msgs), func() {}, outbox.PollInterval(time.Hour))
 		each := float64(proxy.RoundTrips()-before) / float64(len(msgs))
 		t.Logf("%.3f round trips per message", each)
-		require.LessOrEqual(t, each, 0.1)
+		require.LessOrEqual(t, each, most)
 		awaitBacklog(t, db, 0, 0)
 	}, testdb.Postgres, testdb.MySQL, testdb.SQLServer)
 }
@@ -54,12 +61,17 @@ func eachEngine(b *testing.B, bench func(b *testing.B, e testdb.Engine)) {
 	}
 }
 
-// BenchmarkDrain delivers a backlog over 1,000 keys, and weighs the live heap half-way.
+// BenchmarkDrain delivers a backlog of so many keys and messages for each, or its first 100,000
+// messages, and weighs the live heap half-way.
 func BenchmarkDrain(b *testing.B) {
 	eachEngine(b, func(b *testing.B, e testdb.Engine) {
-		for _, n := range []int{10_000, 100_000} {
-			b.Run(fmt.Sprint(n), func(b *testing.B) {
-				d := testdb.New(b, e)
+		for _, size := range [][2]int{{1, 10_000}, {1000, 10}, {1000, 100}, {250, 2000}} {
+			keys, depth := size[0], size[1]
+			if depth == 2000 && e != testdb.MySQL { // the others step past a backlog with one seek
+				continue
+			}
+			b.Run(fmt.Sprint(keys, "x", depth), func(b *testing.B) {
+				d, n := testdb.New(b, e), min(keys*depth, 100_000)
 				db := open(b, d)
 				remote, trips := db, func() int64 { return 0 }
 				if e != testdb.SQLite {
@@ -70,7 +82,8 @@ func BenchmarkDrain(b *testing.B) {
 				before := trips()
 				for b.Loop() {
 					b.StopTimer()
-					add(b, db, numbered("k", 1000, n/1000)...)
+					add(b, db, numbered("k", keys, depth)...)
+					runtime.GC()
 					b.StartTimer()
 					drain(b, remote, n, func() {
 						runtime.GC()
@@ -85,68 +98,83 @@ func BenchmarkDrain(b *testing.B) {
 	})
 }
 
-// BenchmarkDeepKeys delivers the first four messages of 250 keys that each have many more.
-func BenchmarkDeepKeys(b *testing.B) {
-	const keys, n = 250, 1000
-	for _, depth := range []int{500, 1000, 2000} {
-		b.Run(fmt.Sprint(depth), func(b *testing.B) {
-			d := testdb.New(b, testdb.MySQL)
-			db := open(b, d)
-			add(b, db, numbered("k", keys, depth)...)
-			proxied, proxy := d.Proxied(b)
-			remote := proxied.Open(b)
-			before := proxy.RoundTrips()
-			for b.Loop() {
-				drain(b, remote, n, func() {})
-			}
-			left, err := outbox.Backlog(db)
-			require.NoError(b, err)
-			b.ReportMetric(float64(proxy.RoundTrips()-before)/float64(int64(keys*depth)-left.Pending), "trips/msg")
-		})
+// medianMs is the median of 101 samples.
+func medianMs(sample func() time.Duration) float64 {
+	samples := make([]time.Duration, 101)
+	for i := range samples {
+		samples[i] = sample()
 	}
+	slices.Sort(samples)
+	return samples[len(samples)/2].Seconds() * 1000
 }
 
-// BenchmarkPoll times a poll that finds nothing due, beside rows that are delivered or that
-// wait behind one failing message.
+// BenchmarkWake times the way from just before COMMIT to the handler of an idle relay.
+func BenchmarkWake(b *testing.B) {
+	eachEngine(b, func(b *testing.B, e testdb.Engine) {
+		db, in := open(b, testdb.New(b, e)), newInbox()
+		run(b, outbox.NewRelay(db, in.deliver))
+		for b.Loop() {
+			b.ReportMetric(medianMs(func() time.Duration {
+				time.Sleep(20 * time.Millisecond) // for the relay to be idle
+				var committing time.Time
+				require.NoError(b, applock.WithAppLock(db, "k", func(tx *gorm.DB) error {
+					defer func() { committing = time.Now() }()
+					return outbox.Add(tx, outbox.Message{Key: "k"})
+				}))
+				receive(b, in)
+				return time.Since(committing)
+			}), "median-ms")
+		}
+	})
+}
+
+// BenchmarkPoll times a poll that finds nothing due, as one table gains rows of each kind.
 func BenchmarkPoll(b *testing.B) {
 	eachEngine(b, func(b *testing.B, e testdb.Engine) {
-		for _, state := range []string{"delivered", "blocked"} {
-			b.Run(state, func(b *testing.B) {
-				db := open(b, testdb.New(b, e))
-				require.NoError(b, db.Exec("CREATE TABLE digits (n int)").Error)
-				require.NoError(b, db.Exec("INSERT INTO digits VALUES (0), (1), (2), (3), (4), (5), (6), (7), (8), (9)").Error)
-				add(b, db, numbered("k", 10, 1)...)
-				require.NoError(b, db.Exec("UPDATE applock_outbox SET due_at = 9000000000000").Error)
-				filled := 0
-				for _, rows := range []int{10_000, 1_000_000} {
-					b.Run(fmt.Sprint(rows), func(b *testing.B) {
-						for ; filled < rows; filled += 10_000 {
-							fill(b, db, filled, state == "delivered")
-						}
-						poll, err := outbox.Poller(db)
-						require.NoError(b, err)
-						for b.Loop() {
-							require.NoError(b, poll(b.Context()))
-						}
-					})
+		db := open(b, testdb.New(b, e))
+		require.NoError(b, db.Exec("CREATE TABLE digits (n int)").Error)
+		require.NoError(b, db.Exec("INSERT INTO digits VALUES (0), (1), (2), (3), (4), (5), (6), (7), (8), (9)").Error)
+		add(b, db, numbered("k", 10, 1)...)
+		require.NoError(b, db.Exec("UPDATE applock_outbox SET due_at = 9000000000000").Error) // they back off
+		now, nextMonth := time.Now().UnixMilli(), time.Now().AddDate(0, 1, 0).UnixMilli()
+		filled := 0
+		for _, rows := range []struct {
+			kind   string
+			n      int
+			values string
+		}{
+			{"none", 0, ""},
+			// Half have a key of their own, and half have none.
+			{"delayed", 1_000_000, fmt.Sprintf("CASE WHEN d.n < 5 THEN {id} ELSE payload END, %d, %[1]d, %[1]d, 0", nextMonth)},
+			{"delivered", 100_000, fmt.Sprintf("msg_key, %d, NULL, 0, %[1]d", now)},
+			{"blocked", 100_000, fmt.Sprintf("msg_key, %d, %[1]d, 0, 0", now)},
+		} {
+			b.Run(rows.kind, func(b *testing.B) {
+				for end := filled + rows.n; filled < end; filled += 10_000 {
+					fill(b, db, filled, rows.values)
+				}
+				poll, err := outbox.Poller(db)
+				require.NoError(b, err)
+				for b.Loop() {
+					b.ReportMetric(medianMs(func() time.Duration {
+						began := time.Now()
+						require.NoError(b, poll(b.Context()))
+						return time.Since(began)
+					}), "median-ms")
 				}
 			})
 		}
 	})
 }
 
-// fill makes 10,000 copies of the first row, numbered from first.
-func fill(b *testing.B, db *gorm.DB, first int, delivered bool) {
+// fill makes 10,000 rows from the first, numbered from first.
+func fill(b *testing.B, db *gorm.DB, first int, values string) {
 	id := fmt.Sprintf(map[string]string{
 		"sqlite":    "CAST(%s AS BLOB)",
-		"postgres":  "int4send(%s)",
+		"postgres":  "CAST(CAST(%s AS text) AS bytea)",
 		"mysql":     "%s",
-		"sqlserver": "CAST(%s AS varbinary(4))",
+		"sqlserver": "CAST(CAST(%s AS varchar(8)) AS varbinary(8))",
 	}[db.Name()], fmt.Sprint(10_000_000+first, " + a.n * 1000 + b.n * 100 + c.n * 10 + d.n"))
-	state := "0, 0"
-	if delivered {
-		state = fmt.Sprint("NULL, ", time.Now().UnixMilli())
-	}
-	require.NoError(b, db.Exec("INSERT INTO applock_outbox (id, topic, msg_key, payload, created_at, due_at, delivered_at) SELECT "+
-		id+", topic, msg_key, payload, created_at, "+state+" FROM applock_outbox, digits a, digits b, digits c, digits d WHERE seq = 1").Error)
+	require.NoError(b, db.Exec(strings.ReplaceAll("INSERT INTO applock_outbox (id, topic, payload, msg_key, created_at, due_at, not_before, delivered_at) "+
+		"SELECT {id}, topic, payload, "+values+" FROM applock_outbox, digits a, digits b, digits c, digits d WHERE seq = 1", "{id}", id)).Error)
 }

@@ -37,6 +37,9 @@ func runChild(role string) error {
 	if err != nil {
 		return err
 	}
+	if role == "poisoned" {
+		return runPoisoned(db)
+	}
 	if role == "relay" {
 		return outbox.NewRelay(db, func(_ context.Context, m outbox.Message) error {
 			_, err := fmt.Println(m.ID)

@@ -15,6 +15,7 @@ import (
 // its Key until it is given to [Requeue] or [Discard].
 type DeadLetter struct {
 	Message
+	// Added is when it was added or, for one of [AddAfter], when its delay ended.
 	Added    time.Time
 	Attempts int
 	// LastError is the first 1,000 bytes of the last failure.
@@ -64,7 +65,7 @@ func Requeue(db *gorm.DB, ids ...string) (int64, error) { return DefaultTable.Re
 // counted. It ignores an ID that is not a dead letter's, and returns how many it changed.
 func (t Table) Requeue(db *gorm.DB, ids ...string) (int64, error) {
 	return t.changeDead(db, ids, func(s *store, seqs string) string {
-		return fmt.Sprintf(s.update, "attempts = 0, due_at = {now}", "seq IN "+seqs)
+		return s.updateOf("attempts = 0, due_at = {now}", "seq IN "+seqs)
 	})
 }
 

@@ -20,7 +20,7 @@ type outcome struct {
 func (r *Relay) work(ctx context.Context, queue <-chan leased, outcomes chan<- outcome) {
 	for m := range queue {
 		o := outcome{leased: m, skipped: true}
-		if ctx.Err() == nil && time.Since(m.since) < r.lease/2 {
+		if ctx.Err() == nil && !r.tooLate(m) {
 			o.err = r.try(ctx, m)
 			o.skipped = o.err != nil && ctx.Err() != nil
 		}
@@ -29,7 +29,13 @@ func (r *Relay) work(ctx context.Context, queue <-chan leased, outcomes chan<- o
 	}
 }
 
-// try calls the handler, on a goroutine of its own so that runtime.Goexit ends no worker.
+// tooLate reports whether too little of m's lease is left to start its delivery.
+func (r *Relay) tooLate(m leased) bool { return time.Since(m.since) >= r.lease/2 }
+
+var errNoReturn = errors.New("the handler ignored its context for a whole lease, and was left running")
+
+// try calls the handler, on a goroutine of its own so that no worker is lost to runtime.Goexit,
+// or to a handler that never returns.
 func (r *Relay) try(ctx context.Context, m leased) error {
 	// The last tenth of the lease is for recording the outcome.
 	ctx, cancel := context.WithDeadline(ctx, m.since.Add(r.lease-r.lease/10))
@@ -45,5 +51,20 @@ func (r *Relay) try(ctx context.Context, m leased) error {
 		}()
 		err = r.deliver(ctx, m.Message)
 	}()
-	return <-done
+	overdue := time.NewTimer(r.lease - time.Since(m.since))
+	defer overdue.Stop()
+	select {
+	case err := <-done:
+		return err
+	case <-overdue.C:
+	}
+	r.report(ctx, fmt.Errorf("message %s: the handler has not returned by the end of Lease(%v); it must return when its context ends", m.ID, r.lease))
+	// Meanwhile the handler may still succeed, or another relay may take the message over.
+	overdue.Reset(r.lease)
+	select {
+	case err := <-done:
+		return err
+	case <-overdue.C:
+		return errNoReturn
+	}
 }

@@ -1,5 +1,7 @@
 package outbox
 
+import "strings"
+
 // columns are the stored format. A row is in one of three states:
 //
 //	pending    delivered_at = 0, due_at is when it may next be claimed
@@ -8,6 +10,11 @@ package outbox
 //
 // The index on (delivered_at, msg_key, seq) keeps delivered rows out of a poll's way, and
 // puts each key's oldest undelivered message, its head, first.
+//
+// A delayed message is pending, with due_at and created_at at the end of its delay, which is all
+// that a relay needs to keep its time and its order. It also has that time in not_before until a
+// relay sets that to 0. The index on (not_before, delivered_at, msg_key, seq) keeps it out of a
+// poll's way until then. A table may lack that column and index.
 const columns = "seq, id, topic, msg_key, payload, created_at, due_at, delivered_at, lease, attempts, last_error"
 
 // dialect is one engine's SQL. In it, {table} is the quoted name and {now} is the clock.
@@ -19,18 +26,29 @@ type dialect struct {
 	// now is the server's clock in Unix milliseconds.
 	now    string
 	create string
+	// upgrade adds not_before. It runs in a transaction, between limitWait and restoreWait.
+	upgrade                []string
+	limitWait, restoreWait string
+	// withDelays is withoutDelays for a table that has not_before.
+	withDelays *strings.Replacer
+	// noKey is the empty msg_key.
+	noKey string
+	// declares is set if the length of a parameter would get a plan of its own.
+	declares bool
 
-	// insert takes copies of row, joined by commas. In row, {n} is its position.
+	// insert takes copies of row, joined by commas. In row, {n} is its position. One of the two has {times}.
 	insert, row string
 
-	// heads takes a key and a limit. For that many of the keys after it, in order, it selects
+	// heads takes a key and a limit. For that many of the {ready} keys after it, in order, it selects
 	// the key, its head's seq, and 1 if the head is due. It does not read through a long backlog.
 	heads string
-	// windowed is set if heads may stop short of its limit before the last key.
+	// windowed is set if heads takes, before its limit, the most index entries to read.
 	windowed bool
+	// nextHeads selects, for the key of each of a list of seq, its oldest undelivered seq or 0.
+	nextHeads func(seqs string) string
 	// unkeyed takes a limit, and selects the seq of due messages that have no key.
 	unkeyed string
-	// claim takes a token, a lease and a list of seq, and leases those that are still due.
+	// claim takes a token, a lease and a list of seq, and leases those that are due and have no token.
 	claim string
 	// update takes assignments and a condition that lists seq. It must touch no other row,
 	// which a writer may have yet to commit.
@@ -42,6 +60,10 @@ type dialect struct {
 	read, committed string
 	// bySeq comes after the table in a SELECT that lists seq and must skip none of them.
 	bySeq string
+	// byKey comes after the table in a SELECT of one key's messages.
+	byKey string
+	// uncommitted is set if committed can skip rows, and reads those too.
+	uncommitted string
 	// limit comes after ORDER BY, and takes a count.
 	limit string
 }
@@ -49,8 +71,21 @@ type dialect struct {
 var dialects = map[string]*dialect{"sqlserver": &sqlServer, "postgres": &postgres, "mysql": &mysql, "sqlite": &sqlite}
 
 const (
-	insertInto = "INSERT INTO {table} (id, topic, msg_key, payload, created_at, due_at) "
-	plainRow   = "(?, ?, ?, ?, {now}, {now})"
+	insertInto = "INSERT INTO {table} (id, topic, msg_key, payload, {timeColumns}) "
+	plainRow   = "(?, ?, ?, ?, {times})"
+	claimable  = "lease IS NULL AND due_at <= {now}"
 )
+
+// withoutDelays spells the condition for the rows that a lap reads, the start of their order, and their index.
+var withoutDelays = strings.NewReplacer("{ready}", "delivered_at = 0", "{order}", "", "{index}", "by_key")
+
+var plainWithDelays = strings.NewReplacer("{ready}", "not_before = 0 AND delivered_at = 0", "{order}", "", "{index}", "by_delay")
+
+// nextHeadsBy makes nextHeads from a subquery for the oldest undelivered seq of h.msg_key.
+func nextHeadsBy(oldest string) func(seqs string) string {
+	return func(seqs string) string {
+		return "SELECT COALESCE(" + oldest + ", 0) FROM {table} h WHERE h.seq IN " + seqs
+	}
+}
 
 func plainRemove(seqs string) string { return "DELETE FROM {table} WHERE seq IN " + seqs }

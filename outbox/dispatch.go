@@ -18,8 +18,8 @@ const (
 
 // dispatcher is the state of one Run. It alone talks to the database, and feeds the workers.
 //
-// It goes round the keys in laps, a batch at a time, and claims only their heads. A key's
-// next message becomes its head when the last is marked delivered, which keeps the order.
+// It claims only the head of a key. A key's next message becomes its head when the last is
+// marked delivered, which keeps the order.
 type dispatcher struct {
 	*Relay
 	store *store
@@ -30,19 +30,21 @@ type dispatcher struct {
 	// held has the seq of each message from its claim until its outcome is recorded.
 	held     map[int64]bool
 	finished []outcome
-	// cursor is the key that this lap has reached, or nil between laps.
-	cursor []byte
-	// uncovered is set if a key that the lap has passed may have a new head.
-	uncovered bool
+	// followers are the messages that were read ahead, by the seq of the held one before them.
+	followers map[int64][]leased
+	scanner
+	takeovers
 }
 
 func newDispatcher(r *Relay, s *store) *dispatcher {
+	room := r.concurrency + maxClaim + batchSize
 	return &dispatcher{
-		Relay:    r,
-		store:    s,
-		queue:    make(chan leased, maxClaim+r.concurrency),
-		outcomes: make(chan outcome, maxClaim+r.concurrency),
-		held:     map[int64]bool{},
+		Relay:     r,
+		store:     s,
+		queue:     make(chan leased, room),
+		outcomes:  make(chan outcome, room),
+		held:      map[int64]bool{},
+		followers: map[int64][]leased{},
 	}
 }
 
@@ -51,69 +53,82 @@ func newDispatcher(r *Relay, s *store) *dispatcher {
 func (d *dispatcher) step(ctx context.Context) (pause time.Duration, err error) {
 	ctx, cancel := context.WithTimeout(ctx, stepTimeout)
 	defer cancel()
+	d.collect()
+	free := d.hungry() // before followers are queued, or their keys could keep every other waiting
+	if !d.exclusive() {
+		if err := d.claimFollowers(ctx); err != nil {
+			return 0, fmt.Errorf("mark delivered: %w", err)
+		}
+	}
 	if err := d.record(ctx); err != nil {
 		return 0, err
 	}
-	if !d.hungry() {
+	if err := d.takeOver(ctx); err != nil {
+		return 0, fmt.Errorf("take over: %w", err)
+	}
+	if !free || d.exclusive() {
 		return d.poll, nil
 	}
+	if pause := d.untilScan(); pause > 0 {
+		return pause, nil
+	}
+	return d.claim(ctx)
+}
+
+// claim queues the next messages that are due.
+func (d *dispatcher) claim(ctx context.Context) (pause time.Duration, err error) {
+	if !d.store.inspected {
+		if err := d.store.inspect(ctx); err != nil {
+			return 0, fmt.Errorf("poll: %w", err)
+		}
+	}
+	busy := len(d.recent) > 0
 	candidates, err := d.scan(ctx)
 	if err != nil {
 		return 0, fmt.Errorf("poll: %w", err)
 	}
 	if len(candidates) == 0 {
-		if d.cursor != nil || d.uncovered {
-			return 0, nil
-		}
-		return d.poll, nil
+		return d.untilScan(), nil
 	}
 	msgs, err := d.store.lease(ctx, candidates, d.lease)
 	if err != nil {
 		return 0, fmt.Errorf("claim: %w", err)
 	}
+	d.enqueue(ctx, msgs)
+	pause = max(d.untilScan(), linger)
+	if len(msgs) < len(candidates) {
+		suspects, err := d.store.findSuspects(ctx, candidates)
+		if err != nil {
+			return 0, fmt.Errorf("claim: %w", err)
+		}
+		if suspects = slices.DeleteFunc(suspects, func(m leased) bool { return d.held[m.seq] }); len(suspects) > 0 {
+			d.suspects, pause = append(d.suspects, suspects...), 0
+		}
+	}
+	if busy {
+		if err := d.readAhead(ctx, msgs); err != nil {
+			return 0, fmt.Errorf("read ahead: %w", err)
+		}
+	}
+	return pause, nil
+}
+
+// enqueue gives the messages of one claim to the workers.
+func (d *dispatcher) enqueue(ctx context.Context, msgs []leased) {
 	for _, m := range msgs {
 		d.held[m.seq] = true
 		d.queue <- m
 	}
-	if d.cursor != nil || d.uncovered || len(msgs) >= batchSize || len(msgs) < len(candidates) {
-		return linger, nil // there may be more, also behind those that another relay won
+	if len(msgs) > 0 && d.tooLate(msgs[0]) {
+		d.report(ctx, fmt.Errorf("a claim took %v, which is over half of Lease(%v), so its messages go back undelivered; set a longer Lease",
+			time.Since(msgs[0].since).Round(time.Millisecond), d.lease))
 	}
-	return d.poll, nil
 }
 
 // unfinished counts the messages that are queued or being delivered.
 func (d *dispatcher) unfinished() int { return len(d.held) - len(d.finished) }
 
 func (d *dispatcher) hungry() bool { return d.unfinished() < d.concurrency }
-
-// scan returns the next messages that look due.
-func (d *dispatcher) scan(ctx context.Context) ([]int64, error) {
-	// A handler that overran its lease must not be given its message again.
-	held := func(seq int64) bool { return d.held[seq] }
-	seqs, err := d.store.findSeqs(ctx, d.store.unkeyed, batchSize+len(d.held))
-	if err != nil {
-		return nil, err
-	}
-	seqs = slices.DeleteFunc(seqs, held)
-	seqs = seqs[:min(len(seqs), batchSize)]
-
-	heads, err := d.store.findHeads(ctx, d.cursor)
-	if err != nil {
-		return nil, err
-	}
-	if d.cursor == nil {
-		d.uncovered = false
-	}
-	if d.cursor = nil; len(heads) == batchSize {
-		d.cursor = heads[batchSize-1].key
-	}
-	for _, h := range heads {
-		if h.due && !held(h.seq) {
-			seqs = append(seqs, h.seq)
-		}
-	}
-	return seqs, nil
-}
 
 // wait gathers outcomes until the next step is worth its round trips.
 func (d *dispatcher) wait(ctx context.Context, pause time.Duration) {
@@ -129,6 +144,11 @@ func (d *dispatcher) wait(ctx context.Context, pause time.Duration) {
 			return
 		case <-timer.C:
 			return
+		case <-d.wake:
+			if d.lapWanted = true; d.hungry() {
+				return
+			}
+			continue
 		case o := <-d.outcomes:
 			d.finished = append(d.finished, o)
 		}
@@ -153,6 +173,7 @@ func (d *dispatcher) finish(ctx context.Context) {
 		if len(d.finished) == 0 {
 			d.finished = append(d.finished, <-d.outcomes)
 		}
+		d.collect()
 		if !d.insist(ctx) {
 			return
 		}
@@ -172,61 +193,4 @@ func (d *dispatcher) insist(ctx context.Context) bool {
 		rest(ctx, failures)
 	}
 	return false
-}
-
-// record stores the outcomes so far. Those that it cannot store stay for the next call.
-func (d *dispatcher) record(ctx context.Context) error {
-	for range len(d.outcomes) {
-		d.finished = append(d.finished, <-d.outcomes)
-	}
-	defer func() {
-		d.finished = slices.DeleteFunc(d.finished, func(o outcome) bool { return !d.held[o.seq] })
-	}()
-	var delivered, skipped []leased
-	var failed []outcome
-	for _, o := range d.finished {
-		switch {
-		case o.skipped:
-			skipped = append(skipped, o.leased)
-		case o.err == nil:
-			delivered = append(delivered, o.leased)
-		default:
-			failed = append(failed, o)
-		}
-	}
-	if err := d.store.markDelivered(ctx, delivered); err != nil {
-		return fmt.Errorf("mark delivered: %w", err)
-	}
-	d.forget(delivered...)
-	if err := d.store.handBack(ctx, skipped); err != nil {
-		return fmt.Errorf("hand back: %w", err)
-	}
-	d.forget(skipped...)
-	for _, o := range failed {
-		if err := d.recordFailure(ctx, o); err != nil {
-			return fmt.Errorf("mark failed: %w", err)
-		}
-		d.forget(o.leased)
-	}
-	return nil
-}
-
-func (d *dispatcher) recordFailure(ctx context.Context, o outcome) (err error) {
-	attempt := o.attempts + 1
-	if attempt < d.maxAttempts {
-		err = d.store.markFailed(ctx, o.leased, o.err, backoff(d.firstDelay, d.maxDelay, attempt))
-	} else {
-		err = d.store.markDead(ctx, o.leased, o.err)
-	}
-	if err == nil {
-		d.report(ctx, fmt.Errorf("message %s: attempt %d of %d: %w", o.ID, attempt, d.maxAttempts, o.err))
-	}
-	return err
-}
-
-func (d *dispatcher) forget(msgs ...leased) {
-	for _, m := range msgs {
-		delete(d.held, m.seq)
-		d.uncovered = true
-	}
 }

@@ -89,3 +89,14 @@ func ExampleTable() {
 	fmt.Println(purged)
 	// Output: 0
 }
+
+func ExampleAddAfter() {
+	db := exampleDB()
+	must(applock.WithAppLock(db, "invoice:481", func(tx *gorm.DB) error {
+		return outbox.AddAfter(tx, 14*24*time.Hour, outbox.Message{Topic: "reminder", Key: "reminder:481"})
+	}))
+	stats, err := outbox.Backlog(db)
+	must(err)
+	fmt.Println(stats.Pending, "pending, age", stats.Age)
+	// Output: 1 pending, age 0s
+}

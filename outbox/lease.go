@@ -10,28 +10,6 @@ import (
 	"time"
 )
 
-// head is the oldest undelivered message of a key.
-type head struct {
-	key []byte
-	seq int64
-	due bool
-}
-
-// findHeads returns the heads of the next batchSize keys, or of all that are left.
-func (s *store) findHeads(ctx context.Context, after []byte) (heads []head, _ error) {
-	if after == nil {
-		after = []byte{} // not NULL
-	}
-	for {
-		page, err := selectAll(ctx, s, func(h *head) []any { return []any{&h.key, &h.seq, &h.due} }, s.heads, after, batchSize-len(heads))
-		heads = append(heads, page...)
-		if !s.windowed || len(page) == 0 || len(heads) == batchSize {
-			return heads, err
-		}
-		after = page[len(page)-1].key
-	}
-}
-
 func (s *store) findSeqs(ctx context.Context, query string, args ...any) ([]int64, error) {
 	return selectAll(ctx, s, func(seq *int64) []any { return []any{seq} }, query, args...)
 }
@@ -47,7 +25,21 @@ type leased struct {
 	since time.Time
 }
 
-// lease claims those of the candidates that no other relay has.
+const leasedColumns = "seq, id, topic, msg_key, payload, attempts"
+
+func (m *leased) fields() []any {
+	return []any{&m.seq, &m.ID, &m.Topic, &m.Key, &m.Payload, &m.attempts}
+}
+
+func seqsOf(msgs []leased) []int64 {
+	seqs := make([]int64, len(msgs))
+	for i, m := range msgs {
+		seqs[i] = m.seq
+	}
+	return seqs
+}
+
+// lease claims those of the candidates that are due, and that no relay has or has left behind.
 func (s *store) lease(ctx context.Context, candidates []int64, d time.Duration) ([]leased, error) {
 	token, since := rand.Int64(), time.Now()
 	marks, seqs := list(candidates)
@@ -55,28 +47,37 @@ func (s *store) lease(ctx context.Context, candidates []int64, d time.Duration) 
 	if n == 0 || err != nil {
 		return nil, err
 	}
-	return selectAll(ctx, s, func(m *leased) []any {
-		m.token, m.since = token, since
-		return []any{&m.seq, &m.ID, &m.Topic, &m.Key, &m.Payload, &m.attempts}
-	}, s.read+"SELECT seq, id, topic, msg_key, payload, attempts FROM {table}"+s.bySeq+" WHERE seq IN "+marks+" AND lease = ? ORDER BY seq", append(seqs, token)...)
+	return s.readLeased(ctx, candidates, token, since)
 }
 
-// settle ends the leases of msgs with the given assignments. It leaves alone a row that
-// another claim has taken over.
+// readLeased returns those of the candidates that a claim has won.
+func (s *store) readLeased(ctx context.Context, candidates []int64, token int64, since time.Time) ([]leased, error) {
+	marks, seqs := list(candidates)
+	return selectAll(ctx, s, func(m *leased) []any {
+		m.token, m.since = token, since
+		return m.fields()
+	}, s.read+"SELECT "+leasedColumns+" FROM {table}"+s.bySeq+" WHERE seq IN "+marks+" AND lease = ? ORDER BY seq", append(seqs, token)...)
+}
+
+// stillLeased is the condition for those of msgs that no other claim has taken over.
+func stillLeased(msgs []leased) (condition string, args []any) {
+	var tokens []int64
+	for _, m := range msgs {
+		if !slices.Contains(tokens, m.token) {
+			tokens = append(tokens, m.token)
+		}
+	}
+	// A row can bear no token of the list but its own: a relay does not claim what it holds.
+	seqMarks, seqArgs := list(seqsOf(msgs))
+	tokenMarks, tokenArgs := list(tokens)
+	return "seq IN " + seqMarks + " AND lease IN " + tokenMarks, append(seqArgs, tokenArgs...)
+}
+
+// settle ends the leases of msgs with the given assignments.
 func (s *store) settle(ctx context.Context, msgs []leased, set string, args ...any) error {
 	for chunk := range slices.Chunk(msgs, 2*batchSize) {
-		var seqs, tokens []int64
-		for _, m := range chunk {
-			seqs = append(seqs, m.seq)
-			if !slices.Contains(tokens, m.token) {
-				tokens = append(tokens, m.token)
-			}
-		}
-		// A row can bear no token of the list but its own: a relay does not claim what it holds.
-		seqMarks, seqArgs := list(seqs)
-		tokenMarks, tokenArgs := list(tokens)
-		query := fmt.Sprintf(s.update, "lease = NULL, "+set, "seq IN "+seqMarks+" AND lease IN "+tokenMarks)
-		if _, err := s.exec(ctx, query, slices.Concat(args, seqArgs, tokenArgs)...); err != nil {
+		condition, conditionArgs := stillLeased(chunk)
+		if _, err := s.exec(ctx, s.updateOf("lease = NULL, "+set, condition), slices.Concat(args, conditionArgs)...); err != nil {
 			return err
 		}
 	}

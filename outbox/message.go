@@ -2,6 +2,7 @@ package outbox
 
 import (
 	"cmp"
+	"context"
 	"crypto/rand"
 	"encoding/binary"
 	"fmt"
@@ -43,7 +44,20 @@ func Add(tx *gorm.DB, msgs ...Message) error { return DefaultTable.Add(tx, msgs.
 // Add stores msgs, in order, in the transaction tx, so they are delivered only if it commits.
 // Outside a transaction it is [applock.ErrNoTransaction]. A bad message is
 // [applock.ErrInvalid], and none is stored; after any other error, roll back.
-func (t Table) Add(tx *gorm.DB, msgs ...Message) error {
+//
+// If the plugin sees the commit, as it does for [applock.AfterCommit], that wakes the table's
+// relays in this process.
+func (t Table) Add(tx *gorm.DB, msgs ...Message) error { return t.AddAfter(tx, 0, msgs...) }
+
+// AddAfter calls [Table.AddAfter] on [DefaultTable].
+func AddAfter(tx *gorm.DB, delay time.Duration, msgs ...Message) error {
+	return DefaultTable.AddAfter(tx, delay, msgs...)
+}
+
+// AddAfter is [Table.Add] for messages that are delivered no earlier than delay from now, by the
+// database's clock. They keep their places, so later messages of their keys wait for them. A
+// delay of zero or less is none. The table must have the column that [Table.Migrate] adds.
+func (t Table) AddAfter(tx *gorm.DB, delay time.Duration, msgs ...Message) error {
 	s, err := t.open(tx)
 	if err != nil {
 		return err
@@ -59,32 +73,55 @@ func (t Table) Add(tx *gorm.DB, msgs ...Message) error {
 	if !gormx.InTransaction(tx) {
 		return fmt.Errorf("outbox: Add: %w", applock.ErrNoTransaction)
 	}
-	if len(msgs) > 0 {
-		if err := gormx.RequireOpen(tx); err != nil {
-			return fmt.Errorf("outbox: add to %s: %w", t, err)
-		}
+	if len(msgs) == 0 {
+		return nil
 	}
-	for len(msgs) > 0 {
-		var rows []string
-		var args []any
+	err = gormx.RequireOpen(tx)
+	for err == nil && len(msgs) > 0 {
 		// The bound on bytes keeps a statement within MySQL's max_allowed_packet.
-		for size := 0; len(msgs) > 0 && len(rows) < batchSize && size < maxPayload/2; msgs = msgs[1:] {
-			m := msgs[0]
-			if m.ID == "" {
-				m.ID = newID()
-			}
-			if m.Payload == nil {
-				m.Payload = []byte{} // not NULL
-			}
-			size += len(m.Payload)
-			rows = append(rows, strings.Replace(s.row, "{n}", strconv.Itoa(len(rows)), 1))
-			args = append(args, []byte(m.ID), m.Topic, []byte(m.Key), m.Payload)
+		n := 0
+		for size := 0; n < min(len(msgs), batchSize) && size < maxPayload/2; n++ {
+			size += len(msgs[n].Payload)
 		}
-		if _, err := s.exec(tx.Statement.Context, fmt.Sprintf(s.insert, strings.Join(rows, ", ")), args...); err != nil {
-			return fmt.Errorf("outbox: add to %s: %w", t, err)
-		}
+		err, msgs = s.add(tx.Statement.Context, delay, msgs[:n]), msgs[n:]
 	}
-	return nil
+	if err == nil && delay <= 0 {
+		err = t.wakeAfterCommit(tx)
+	}
+	switch {
+	case err == nil:
+		return nil
+	case strings.Contains(err.Error(), "not_before"):
+		return fmt.Errorf("outbox: add to %s: AddAfter needs the column that Migrate or UpgradeDDL adds: %w", t, err)
+	default:
+		return fmt.Errorf("outbox: add to %s: %w", t, err)
+	}
+}
+
+// add stores msgs with one statement.
+func (s *store) add(ctx context.Context, delay time.Duration, msgs []Message) error {
+	timeColumns, times, timeArgs := "created_at, due_at", "{now}, {now}", []any(nil)
+	if delay > 0 {
+		ms := delay.Milliseconds() + 2 // both the delay and the clock were cut to a millisecond
+		timeColumns, times, timeArgs = timeColumns+", not_before", "{now} + ?, {now} + ?, {now} + ?", []any{ms, ms, ms}
+	}
+	var args []any
+	if strings.Contains(s.insert, "{times}") {
+		args, timeArgs = timeArgs, nil
+	}
+	rows := make([]string, len(msgs))
+	for i, m := range msgs {
+		if m.ID == "" {
+			m.ID = newID()
+		}
+		if m.Payload == nil {
+			m.Payload = []byte{} // not NULL
+		}
+		rows[i] = strings.Replace(s.row, "{n}", strconv.Itoa(i), 1)
+		args = append(append(args, []byte(m.ID), m.Topic, []byte(m.Key), m.Payload), timeArgs...)
+	}
+	_, err := s.exec(ctx, strings.NewReplacer("{timeColumns}", timeColumns, "{times}", times).Replace(fmt.Sprintf(s.insert, strings.Join(rows, ", "))), args...)
+	return err
 }
 
 func (m Message) check() error {

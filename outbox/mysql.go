@@ -2,6 +2,8 @@ package outbox
 
 import "strings"
 
+const mysqlOldest = "(SELECT o.seq FROM {table} o FORCE INDEX (by_key) WHERE o.delivered_at = 0 AND o.msg_key = h.msg_key ORDER BY o.delivered_at, o.msg_key, o.seq LIMIT 1)"
+
 // InnoDB locks every row that a write reads, so writes are held to the primary key: a scan,
 // which the optimizer prefers on a small table, would wait for uncommitted messages.
 var mysql = dialect{
@@ -19,27 +21,36 @@ var mysql = dialect{
 	lease        bigint,
 	attempts     int NOT NULL DEFAULT 0,
 	last_error   varchar(1000),
-	KEY by_key (delivered_at, msg_key, seq)
+	not_before   bigint NOT NULL DEFAULT 0,
+	KEY by_key (delivered_at, msg_key, seq),
+	KEY by_delay (not_before, delivered_at, msg_key, seq)
 ) ENGINE = InnoDB DEFAULT CHARSET = utf8mb4 COLLATE = utf8mb4_bin`,
-	insert: insertInto + "VALUES %s",
-	row:    plainRow,
+	upgrade:     []string{"ALTER TABLE {table} ADD COLUMN not_before bigint NOT NULL DEFAULT 0, ADD KEY by_delay (not_before, delivered_at, msg_key, seq)"},
+	limitWait:   "SET @applock_wait = @@SESSION.lock_wait_timeout, SESSION lock_wait_timeout = 2",
+	restoreWait: "SET SESSION lock_wait_timeout = @applock_wait, @applock_wait = NULL",
+	withDelays:  plainWithDelays,
+	noKey:       "''",
+	insert:      insertInto + "VALUES %s",
+	row:         plainRow,
 	// MySQL skips through an index only when its statistics say so, and one long backlog among
 	// many keys fools them. So read a bounded window; the next starts after its last key.
 	windowed: true,
-	heads: `SELECT head.msg_key, head.seq, CASE WHEN m.due_at <= {now} THEN 1 ELSE 0 END
+	heads: `SELECT h.msg_key, h.seq, CASE WHEN m.due_at <= {now} AND h.seq = ` + mysqlOldest + ` THEN 1 ELSE 0 END
 FROM (
 	SELECT msg_key, MIN(seq) AS seq FROM (
-		SELECT msg_key, seq FROM {table} FORCE INDEX (by_key) WHERE delivered_at = 0 AND msg_key > ? ORDER BY msg_key, seq LIMIT 8192
+		SELECT msg_key, seq FROM {table} FORCE INDEX ({index}) WHERE {ready} AND msg_key > ? ORDER BY msg_key, seq LIMIT ?
 	) part GROUP BY msg_key ORDER BY msg_key LIMIT ?
-) head STRAIGHT_JOIN {table} m FORCE INDEX (PRIMARY) ON m.seq = head.seq
-ORDER BY head.msg_key`,
-	unkeyed: "SELECT seq FROM {table} FORCE INDEX (by_key) WHERE delivered_at = 0 AND msg_key = '' AND due_at <= {now} ORDER BY seq LIMIT ?",
-	claim:   "UPDATE {table} FORCE INDEX (PRIMARY) SET lease = ?, due_at = {now} + ? WHERE seq IN %s AND due_at <= {now}",
-	update:  "UPDATE {table} FORCE INDEX (PRIMARY) SET %s WHERE %s",
+) h STRAIGHT_JOIN {table} m FORCE INDEX (PRIMARY) ON m.seq = h.seq
+ORDER BY h.msg_key`,
+	nextHeads: nextHeadsBy(mysqlOldest),
+	unkeyed:   "SELECT seq FROM {table} FORCE INDEX ({index}) WHERE {ready} AND msg_key = '' AND due_at <= {now} ORDER BY seq LIMIT ?",
+	claim:     "UPDATE {table} FORCE INDEX (PRIMARY) SET lease = ?, due_at = {now} + ? WHERE seq IN %s AND " + claimable,
+	update:    "UPDATE {table} FORCE INDEX (PRIMARY) SET %s WHERE %s",
 	// A plain DELETE takes no index hint, and MariaDB ignores one on a list, so join the list.
 	remove: func(seqs string) string {
 		rows := strings.NewReplacer("(?", "(SELECT ? AS n", ", ?", " UNION SELECT ?").Replace(seqs)
 		return "DELETE {table} FROM " + rows + " listed STRAIGHT_JOIN {table} FORCE INDEX (PRIMARY) WHERE seq = n"
 	},
+	byKey: " FORCE INDEX (by_key)",
 	limit: " LIMIT ?",
 }

@@ -35,8 +35,8 @@ func Concurrency(n int) Option { return func(c *config) { c.concurrency = n } }
 // tenths, so allow three times the slowest delivery. The default is 1 minute, the least 100 ms.
 func Lease(d time.Duration) Option { return func(c *config) { c.lease = d } }
 
-// PollInterval sets how long an idle relay waits before it looks again. A shorter one
-// delivers sooner, for two or three queries a poll. The default is 500 ms.
+// PollInterval sets how long an idle relay waits before it looks again, unless it is woken. A
+// shorter one delivers sooner, for three or four queries a poll. The default is 500 ms.
 func PollInterval(d time.Duration) Option { return func(c *config) { c.poll = d } }
 
 // Backoff sets the delay after a message's first failure, which doubles with each further
@@ -46,11 +46,12 @@ func Backoff(first, limit time.Duration) Option {
 }
 
 // MaxAttempts sets how many failed deliveries make a message a dead letter. The default is
-// 20, which with the default Backoff takes about an hour and a half.
+// 20, which with the default Backoff takes about an hour and a half. Deliveries that never report
+// back count too, except the first of a row, which any message of the batch may have caused.
 func MaxAttempts(n int) Option { return func(c *config) { c.maxAttempts = n } }
 
-// OnError receives the failed deliveries and database errors that Run carries on after, one
-// at a time. It must be quick. The default writes them to GORM's logger.
+// OnError receives the failed or overdue deliveries and the database errors that Run carries on
+// after, one at a time. It must be quick. The default writes them to GORM's logger.
 func OnError(fn func(err error)) Option { return func(c *config) { c.onError = fn } }
 
 func (c *config) apply(opts []Option) error {

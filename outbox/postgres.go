@@ -1,5 +1,10 @@
 package outbox
 
+import "strings"
+
+// With msg_key = h.msg_key the planner could get the order from the primary key.
+const postgresOldest = "(SELECT o.seq FROM {table} o WHERE o.delivered_at = 0 AND o.msg_key BETWEEN h.msg_key AND h.msg_key ORDER BY o.msg_key, o.seq LIMIT 1)"
+
 var postgres = dialect{
 	quotes:    `""`,
 	parameter: "$",
@@ -16,23 +21,31 @@ var postgres = dialect{
 	lease        bigint,
 	attempts     integer NOT NULL DEFAULT 0,
 	last_error   text,
-	UNIQUE (delivered_at, msg_key, seq)
+	not_before   bigint NOT NULL DEFAULT 0,
+	UNIQUE (delivered_at, msg_key, seq),
+	UNIQUE (not_before, delivered_at, msg_key, seq)
 )`,
-	insert: insertInto + "VALUES %s",
-	row:    plainRow,
+	upgrade:   []string{"ALTER TABLE {table} ADD COLUMN not_before bigint NOT NULL DEFAULT 0, ADD UNIQUE (not_before, delivered_at, msg_key, seq)"},
+	limitWait: "SET LOCAL lock_timeout = '2s'",
+	// With not_before = 0 either index would give the order, and old statistics could pick the wrong one.
+	withDelays: strings.NewReplacer("{ready}", "not_before = ANY ('{0}') AND delivered_at = 0", "{order}", "not_before, "),
+	noKey:      "''",
+	insert:     insertInto + "VALUES %s",
+	row:        plainRow,
 	heads: `WITH RECURSIVE head AS (
-	(SELECT msg_key, seq, due_at FROM {table} WHERE delivered_at = 0 AND msg_key > ? ORDER BY msg_key, seq LIMIT 1)
+	(SELECT msg_key, seq, due_at FROM {table} WHERE {ready} AND msg_key > ? ORDER BY {order}msg_key, seq LIMIT 1)
 	UNION ALL
 	SELECT n.* FROM head, LATERAL (
-		SELECT msg_key, seq, due_at FROM {table} WHERE delivered_at = 0 AND msg_key > head.msg_key ORDER BY msg_key, seq LIMIT 1
+		SELECT msg_key, seq, due_at FROM {table} WHERE {ready} AND msg_key > head.msg_key ORDER BY {order}msg_key, seq LIMIT 1
 	) n
 )
-SELECT msg_key, seq, CASE WHEN due_at <= {now} THEN 1 ELSE 0 END FROM head LIMIT ?`,
+SELECT msg_key, seq, CASE WHEN due_at <= {now} AND seq = ` + postgresOldest + ` THEN 1 ELSE 0 END FROM head h LIMIT ?`,
+	nextHeads: nextHeadsBy(postgresOldest),
 	// With msg_key = '' the planner could get the order from the primary key, and read every
 	// delivered row.
-	unkeyed: "SELECT seq FROM {table} WHERE delivered_at = 0 AND msg_key <= '' AND due_at <= {now} ORDER BY msg_key, seq LIMIT ?",
+	unkeyed: "SELECT seq FROM {table} WHERE {ready} AND msg_key <= '' AND due_at <= {now} ORDER BY {order}msg_key, seq LIMIT ?",
 	claim: `UPDATE {table} SET lease = ?, due_at = {now} + ?
-WHERE seq = ANY (ARRAY(SELECT seq FROM {table} WHERE seq IN %s AND due_at <= {now} FOR UPDATE SKIP LOCKED))`,
+WHERE seq = ANY (ARRAY(SELECT seq FROM {table} WHERE seq IN %s AND ` + claimable + ` FOR UPDATE SKIP LOCKED))`,
 	update: "UPDATE {table} SET %s WHERE %s",
 	remove: plainRemove,
 	limit:  " LIMIT ?",

@@ -18,6 +18,9 @@ type Relay struct {
 	table   Table
 	deliver func(ctx context.Context, m Message) error
 	invalid error
+	wake    chan struct{}
+	// reporting keeps the calls of onError apart.
+	reporting sync.Mutex
 }
 
 // NewRelay calls [Table.NewRelay] on [DefaultTable].
@@ -29,8 +32,9 @@ func NewRelay(db *gorm.DB, deliver func(ctx context.Context, m Message) error, o
 // open, and concurrently for different keys. An error or a panic is a failed attempt.
 //
 // deliver must return when ctx ends: after the [Lease], another relay may take the message.
+// After a second lease this relay counts a failed attempt, and goes on without it.
 func (t Table) NewRelay(db *gorm.DB, deliver func(ctx context.Context, m Message) error, opts ...Option) *Relay {
-	r := &Relay{config: defaultConfig, db: db, table: t, deliver: deliver}
+	r := &Relay{config: defaultConfig, db: db, table: t, deliver: deliver, wake: make(chan struct{}, 1)}
 	if r.invalid = r.apply(opts); deliver == nil {
 		r.invalid = fmt.Errorf("%w: the outbox relay's deliver function is nil", applock.ErrInvalid)
 	}
@@ -41,7 +45,8 @@ func (t Table) NewRelay(db *gorm.DB, deliver func(ctx context.Context, m Message
 const stopGrace = 5 * time.Second
 
 // Run delivers until ctx ends. It then cancels the running deliveries, hands back its other
-// claims, records each result as it arrives, and returns nil after the last.
+// claims, records each result as it arrives, and returns nil after the last. It waits for a
+// handler until at most two leases after its claim.
 //
 // Its only errors are bad arguments, at once. It reports all others to [OnError] and keeps
 // trying, so it outlasts a restart of the database.
@@ -54,6 +59,8 @@ func (r *Relay) Run(ctx context.Context) error {
 		return err
 	}
 	d := newDispatcher(r, s)
+	running.Store(d, r.table.addressOn(r.db, s.conn))
+	defer running.Delete(d)
 	var workers sync.WaitGroup
 	for range r.concurrency {
 		workers.Go(func() { r.work(ctx, d.queue, d.outcomes) })
@@ -71,6 +78,7 @@ func (r *Relay) Run(ctx context.Context) error {
 			continue
 		}
 		r.report(ctx, err)
+		d.lapWanted = true // the step may have lost its place
 		failures++
 		rest(ctx, failures)
 	}
@@ -92,6 +100,8 @@ func rest(ctx context.Context, failures int) {
 
 func (r *Relay) report(ctx context.Context, err error) {
 	err = fmt.Errorf("outbox: %s: %w", r.table, err)
+	r.reporting.Lock()
+	defer r.reporting.Unlock()
 	if r.onError != nil {
 		r.onError(err)
 	} else {

@@ -195,7 +195,7 @@ func TestLateRelayCannotOverwriteItsSuccessor(t *testing.T) {
 			testdb.Each(t, func(t *testing.T, d *testdb.Database) {
 				db := open(t, d)
 				add(t, db, outbox.Message{Key: "k"})
-				expired, resume, recorded := newInbox(), make(chan struct{}), make(chan struct{}, 1)
+				expired, resume, recorded := newInbox(), make(chan struct{}), make(chan struct{}, 10)
 				stopLate := start(t, db, func(ctx context.Context, m outbox.Message) error {
 					<-ctx.Done()
 					expired <- m
@@ -204,7 +204,11 @@ func TestLateRelayCannotOverwriteItsSuccessor(t *testing.T) {
 					case <-t.Context().Done():
 					}
 					return late
-				}, outbox.Lease(300*time.Millisecond), outbox.MaxAttempts(1), outbox.OnError(func(error) { recorded <- struct{}{} }))
+				}, outbox.Lease(2*time.Second), outbox.MaxAttempts(1), outbox.OnError(func(err error) {
+					if errors.Is(err, errDeclined) {
+						recorded <- struct{}{}
+					}
+				}))
 				first := receive(t, expired)
 
 				taken, finish := newInbox(), make(chan struct{})

@@ -1,5 +1,7 @@
 package outbox
 
+const sqliteOldest = "(SELECT o.seq FROM {table} o WHERE o.delivered_at = 0 AND o.msg_key = h.msg_key ORDER BY o.seq LIMIT 1)"
+
 var sqlite = dialect{
 	quotes: `""`,
 	now:    "CAST(round((julianday('now') - 2440587.5) * 86400000) AS INTEGER)",
@@ -15,23 +17,32 @@ var sqlite = dialect{
 	lease        INTEGER,
 	attempts     INTEGER NOT NULL DEFAULT 0,
 	last_error   TEXT,
-	UNIQUE (delivered_at, msg_key, seq)
+	not_before   INTEGER NOT NULL DEFAULT 0,
+	UNIQUE (delivered_at, msg_key, seq),
+	UNIQUE (not_before, delivered_at, msg_key, seq)
 )`,
-	insert: insertInto + "VALUES %s",
+	upgrade: []string{
+		"ALTER TABLE {table} ADD COLUMN not_before INTEGER NOT NULL DEFAULT 0",
+		`CREATE UNIQUE INDEX {schema}"{name}_by_delay" ON "{name}" (not_before, delivered_at, msg_key, seq)`,
+	},
+	withDelays: plainWithDelays,
+	noKey:      "x''",
+	insert:     insertInto + "VALUES %s",
 	// Some drivers bind an empty []byte as NULL.
-	row: "(?, ?, coalesce(?, x''), coalesce(?, x''), {now}, {now})",
+	row: "(?, ?, coalesce(?, x''), coalesce(?, x''), {times})",
 	heads: `WITH RECURSIVE head (msg_key, seq, due_at) AS (
-	SELECT coalesce(?, x''), NULL, NULL
+	SELECT ?, NULL, NULL
 	UNION ALL
 	SELECT m.msg_key, m.seq, m.due_at FROM head JOIN {table} m ON m.seq = (
-		SELECT seq FROM {table} WHERE delivered_at = 0 AND msg_key > head.msg_key ORDER BY msg_key, seq LIMIT 1
+		SELECT seq FROM {table} WHERE {ready} AND msg_key > head.msg_key ORDER BY msg_key, seq LIMIT 1
 	)
 	LIMIT ? + 1
 )
-SELECT msg_key, seq, CASE WHEN due_at <= {now} THEN 1 ELSE 0 END FROM head WHERE seq IS NOT NULL ORDER BY msg_key`,
-	unkeyed: "SELECT seq FROM {table} WHERE delivered_at = 0 AND msg_key = x'' AND due_at <= {now} ORDER BY seq LIMIT ?",
-	claim:   "UPDATE {table} SET lease = ?, due_at = {now} + ? WHERE seq IN %s AND due_at <= {now}",
-	update:  "UPDATE {table} SET %s WHERE %s",
-	remove:  plainRemove,
-	limit:   " LIMIT ?",
+SELECT msg_key, seq, CASE WHEN due_at <= {now} AND seq = ` + sqliteOldest + ` THEN 1 ELSE 0 END FROM head h WHERE seq IS NOT NULL ORDER BY msg_key`,
+	nextHeads: nextHeadsBy(sqliteOldest),
+	unkeyed:   "SELECT seq FROM {table} WHERE {ready} AND msg_key = x'' AND due_at <= {now} ORDER BY seq LIMIT ?",
+	claim:     "UPDATE {table} SET lease = ?, due_at = {now} + ? WHERE seq IN %s AND " + claimable,
+	update:    "UPDATE {table} SET %s WHERE %s",
+	remove:    plainRemove,
+	limit:     " LIMIT ?",
 }

@@ -8,6 +8,8 @@ const (
 	readCommitted = "SET TRANSACTION ISOLATION LEVEL READ COMMITTED; SET XACT_ABORT ON; SET NOCOUNT OFF; "
 	// readPast skips rows that a writer has yet to commit, with or without read-committed snapshot.
 	readPast = " WITH (READPAST, READCOMMITTEDLOCK)"
+	// hasOlder looks, without locks, for an undelivered row before h.
+	hasOlder = "EXISTS (SELECT 1 FROM {table} o WITH (READUNCOMMITTED, FORCESEEK) WHERE o.delivered_at = 0 AND o.msg_key = h.msg_key AND o.seq < h.seq)"
 )
 
 var sqlServer = dialect{
@@ -27,12 +29,23 @@ var sqlServer = dialect{
 	lease        bigint NULL,
 	attempts     int NOT NULL DEFAULT 0,
 	last_error   nvarchar(1000) NULL,
+	not_before   bigint NOT NULL DEFAULT 0,
 	PRIMARY KEY CLUSTERED (seq) WITH (ALLOW_PAGE_LOCKS = OFF),
 	UNIQUE (id) WITH (ALLOW_PAGE_LOCKS = OFF),
-	UNIQUE (delivered_at, msg_key, seq) WITH (ALLOW_PAGE_LOCKS = OFF)
+	UNIQUE (delivered_at, msg_key, seq) WITH (ALLOW_PAGE_LOCKS = OFF),
+	UNIQUE (not_before, delivered_at, msg_key, seq) WITH (ALLOW_PAGE_LOCKS = OFF)
 )`,
+	upgrade: []string{
+		"ALTER TABLE {table} ADD not_before bigint NOT NULL DEFAULT 0",
+		"CREATE UNIQUE INDEX by_delay ON {table} (not_before, delivered_at, msg_key, seq) WITH (ALLOW_PAGE_LOCKS = OFF)",
+	},
+	limitWait:   "SET LOCK_TIMEOUT 2000",
+	restoreWait: "SET LOCK_TIMEOUT -1",
+	withDelays:  plainWithDelays,
+	noKey:       "0x",
+	declares:    true,
 	// Only ORDER BY promises the order of identity values.
-	insert: insertInto + "SELECT id, topic, msg_key, payload, {now}, {now} FROM (VALUES %s) v (n, id, topic, msg_key, payload) ORDER BY n",
+	insert: insertInto + "SELECT id, topic, msg_key, payload, {times} FROM (VALUES %s) v (n, id, topic, msg_key, payload) ORDER BY n",
 	row:    "({n}, ?, ?, ?, ?)",
 	// READPAST may skip a key's true head: another relay has it locked, or its transaction
 	// commits during the seek. So the last statement looks, without locks, for an older row. By
@@ -44,26 +57,35 @@ WHILE @left > 0
 BEGIN
 	SET @seq = NULL;
 	SELECT TOP (1) @key = msg_key, @seq = seq FROM {table}` + readPast + `
-	WHERE delivered_at = 0 AND msg_key > @key ORDER BY msg_key, seq;
+	WHERE {ready} AND msg_key > @key ORDER BY msg_key, seq;
 	IF @seq IS NULL BREAK;
 	INSERT INTO @head VALUES (@key, @seq);
 	SET @left = @left - 1;
 END;
 SELECT h.msg_key, h.seq, CASE
-	WHEN EXISTS (SELECT 1 FROM {table} o WITH (READUNCOMMITTED, FORCESEEK) WHERE o.delivered_at = 0 AND o.msg_key = h.msg_key AND o.seq < h.seq) THEN 0
+	WHEN ` + hasOlder + ` THEN 0
 	WHEN EXISTS (SELECT 1 FROM {table} m WITH (READUNCOMMITTED, FORCESEEK) WHERE m.seq = h.seq AND m.due_at <= {now}) THEN 1
 	ELSE 0 END
 FROM @head h ORDER BY h.msg_key`,
+	nextHeads: func(seqs string) string {
+		return readCommitted + `SET NOCOUNT ON;
+DECLARE @head TABLE (msg_key varbinary(512) NOT NULL, seq bigint NULL);
+INSERT INTO @head SELECT d.msg_key, (
+	SELECT TOP (1) n.seq FROM {table} n` + readPast + ` WHERE n.delivered_at = 0 AND n.msg_key = d.msg_key ORDER BY n.msg_key, n.seq
+) FROM {table} d` + readPast + ` WHERE d.seq IN ` + seqs + `;
+SELECT h.seq FROM @head h WHERE h.seq IS NOT NULL AND NOT ` + hasOlder
+	},
 	unkeyed: readCommitted + "SELECT seq FROM {table}" + readPast +
-		" WHERE delivered_at = 0 AND msg_key <= 0x AND due_at <= {now} ORDER BY msg_key, seq OFFSET 0 ROWS FETCH NEXT ? ROWS ONLY",
-	claim: readCommitted + "UPDATE m SET lease = ?, due_at = {now} + ? FROM {table} m WITH (READPAST, UPDLOCK, ROWLOCK, FORCESEEK) WHERE seq IN %s AND due_at <= {now}",
+		" WHERE {ready} AND msg_key <= 0x AND due_at <= {now} ORDER BY msg_key, seq OFFSET 0 ROWS FETCH NEXT ? ROWS ONLY",
+	claim: readCommitted + "UPDATE m SET lease = ?, due_at = {now} + ? FROM {table} m WITH (READPAST, UPDLOCK, ROWLOCK, FORCESEEK) WHERE seq IN %s AND " + claimable,
 	// A scan would wait for uncommitted messages.
 	update: readCommitted + "UPDATE m SET %s FROM {table} m WITH (ROWLOCK, FORCESEEK) WHERE %s",
 	remove: func(seqs string) string {
 		return readCommitted + "DELETE m FROM {table} m WITH (ROWLOCK, FORCESEEK) WHERE seq IN " + seqs
 	},
-	read:      readCommitted,
-	committed: readPast,
-	bySeq:     " WITH (FORCESEEK)",
-	limit:     " OFFSET 0 ROWS FETCH NEXT ? ROWS ONLY",
+	read:        readCommitted,
+	committed:   readPast,
+	bySeq:       " WITH (FORCESEEK)",
+	uncommitted: " WITH (READUNCOMMITTED)",
+	limit:       " OFFSET 0 ROWS FETCH NEXT ? ROWS ONLY",
 }

@@ -3,8 +3,10 @@ package outbox
 import (
 	"context"
 	"database/sql"
+	"errors"
 	"fmt"
 	"math/bits"
+	"slices"
 	"strings"
 
 	"gorm.io/gorm"
@@ -23,6 +25,8 @@ type store struct {
 	*dialect
 	names *strings.Replacer
 	conn  gorm.ConnPool
+	// hasDelays says that the table has not_before. A relay sets it once it has inspected the table.
+	inspected, hasDelays bool
 }
 
 func (t Table) open(db *gorm.DB) (*store, error) {
@@ -47,9 +51,9 @@ func (t Table) onSource(db *gorm.DB) (*store, error) {
 	case err != nil:
 		return nil, err
 	case gormx.InTransaction(db):
-		return nil, fmt.Errorf("%w: of the outbox's calls, only Add takes a transaction", applock.ErrInvalid)
+		return nil, fmt.Errorf("%w: of the outbox's calls, only Add and AddAfter take a transaction", applock.ErrInvalid)
 	case db.DryRun:
-		return nil, fmt.Errorf("%w: of the outbox's calls, only Add supports DryRun", applock.ErrUnsupported)
+		return nil, fmt.Errorf("%w: of the outbox's calls, only Add and AddAfter support DryRun", applock.ErrUnsupported)
 	}
 	s.conn = gormx.OnSource(db.WithContext(db.Statement.Context).Table(string(t))).Statement.ConnPool
 	return s, nil
@@ -57,15 +61,35 @@ func (t Table) onSource(db *gorm.DB) (*store, error) {
 
 // render fills in the table and the clock, and spells each ? as the driver wants it.
 func (s *store) render(query string) string {
-	return gormx.NumberParameters(s.names.Replace(query), s.parameter)
+	lap := withoutDelays
+	if s.hasDelays {
+		lap = s.withDelays
+	}
+	return gormx.NumberParameters(s.names.Replace(lap.Replace(query)), s.parameter)
+}
+
+func (s *store) updateOf(assignments, condition string) string {
+	return fmt.Sprintf(s.update, assignments, condition)
 }
 
 func (s *store) exec(ctx context.Context, query string, args ...any) (result sql.Result, err error) {
 	err = gormx.Guarded(s.conn, func() error {
-		result, err = s.conn.ExecContext(ctx, s.render(query), args...)
+		if s.declares && slices.ContainsFunc(args, hasLength) {
+			result, err = gormx.ExecDeclared(ctx, s.conn, s.render(query), args...)
+		} else {
+			result, err = s.conn.ExecContext(ctx, s.render(query), args...)
+		}
 		return err
 	})
 	return result, err
+}
+
+func hasLength(arg any) bool {
+	switch arg.(type) {
+	case string, []byte:
+		return true
+	}
+	return false
 }
 
 // change runs a statement and counts the rows that it changed.
@@ -78,7 +102,19 @@ func (s *store) change(ctx context.Context, query string, args ...any) (int64, e
 }
 
 // selectAll scans each row of a query into the fields of a new T.
-func selectAll[T any](ctx context.Context, s *store, fields func(*T) []any, query string, args ...any) ([]T, error) {
+func selectAll[T any](ctx context.Context, s *store, fields func(*T) []any, query string, args ...any) (all []T, err error) {
+	// SQL Server gives up a read without locks if a row moves under it.
+	const dataMoved, tries = 601, 4
+	for range tries {
+		var raised interface{ SQLErrorNumber() int32 }
+		if all, err = selectOnce(ctx, s, fields, query, args); !errors.As(err, &raised) || raised.SQLErrorNumber() != dataMoved {
+			break
+		}
+	}
+	return all, err
+}
+
+func selectOnce[T any](ctx context.Context, s *store, fields func(*T) []any, query string, args []any) ([]T, error) {
 	rows, err := s.conn.QueryContext(ctx, s.render(query), args...)
 	if err != nil {
 		return nil, err
@@ -92,7 +128,10 @@ func selectAll[T any](ctx context.Context, s *store, fields func(*T) []any, quer
 		}
 		all = append(all, row)
 	}
-	return all, rows.Err()
+	if err := rows.Err(); err != nil {
+		return nil, err
+	}
+	return all, nil
 }
 
 // list returns "(?, ?, ...)" and its arguments for one or more values. It repeats the last

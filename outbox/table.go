@@ -8,6 +8,7 @@ import (
 	"gorm.io/gorm"
 
 	"github.com/gorm-applock/applock"
+	"github.com/gorm-applock/applock/internal/gormx"
 )
 
 // Table names an outbox table, as "name" or "schema.name". Each part is 1 to 63 lower-case
@@ -23,24 +24,42 @@ var tableName = regexp.MustCompile(`^([a-z_][a-z0-9_]{0,62}\.)?[a-z_][a-z0-9_]{0
 func Migrate(db *gorm.DB) error { return DefaultTable.Migrate(db) }
 
 // Migrate creates the table if it is missing. It is safe to repeat and to run from several
-// processes at once, and sends no DDL if the table exists. db must not be in a transaction.
+// processes at once, and sends no DDL if the table is complete. db must not be in a transaction.
+//
+// To a table without the column not_before it applies [Table.UpgradeDDL]. If it has no right to,
+// or the table stays busy for 2 s, it warns through GORM's logger and returns nil, as all but
+// [AddAfter] work without that column.
 func (t Table) Migrate(db *gorm.DB) error {
 	s, err := t.onSource(db)
 	if err != nil {
 		return err
 	}
 	ctx := db.Statement.Context
-	probe := func() error {
+	probe := func(columns string) error {
 		_, err := s.exec(ctx, "SELECT "+columns+" FROM {table} WHERE 1 = 0")
 		return err
 	}
-	if probe() == nil {
+	if probe(columns) == nil {
+		schema, name := t.split()
+		if unique, err := gormx.HasUniqueKey(ctx, s.conn, db.Name(), schema, name, "id"); err != nil {
+			return fmt.Errorf("outbox: check the keys of %s: %w", t, err)
+		} else if !unique {
+			return fmt.Errorf("%w: outbox table %s has no unique key on id, so it would take a message twice; add one as DDL shows", applock.ErrInvalid, t)
+		}
+		if probe("not_before") == nil {
+			return nil
+		}
+		// Another process may have won the race to upgrade it.
+		if err := s.addDelays(ctx); err != nil && probe("not_before") != nil {
+			db.Logger.Warn(ctx, "outbox: AddAfter will fail on %s until Migrate or UpgradeDDL has added its column not_before: %v", t, err)
+			return ctx.Err()
+		}
 		return nil
 	}
 	// One statement makes the table and its indexes, so whoever loses a race to create it
 	// finds it whole.
 	_, createErr := s.exec(ctx, s.create)
-	switch err := probe(); {
+	switch err := probe(columns); {
 	case err == nil:
 		return nil
 	case createErr != nil:
@@ -53,7 +72,7 @@ func (t Table) Migrate(db *gorm.DB) error {
 // DDL calls [Table.DDL] on [DefaultTable].
 func DDL(dialect string) (string, error) { return DefaultTable.DDL(dialect) }
 
-// DDL returns the statement that Migrate runs, for a GORM dialect's name: "sqlserver",
+// DDL returns the statement with which Migrate creates the table, for a GORM dialect's name: "sqlserver",
 // "postgres", "mysql" or "sqlite".
 func (t Table) DDL(dialect string) (string, error) {
 	s, err := t.storeFor(dialect)
@@ -73,6 +92,9 @@ func (t Table) storeFor(name string) (*store, error) {
 		return nil, fmt.Errorf("%w: outbox does not know the dialect %q", applock.ErrUnsupported, name)
 	}
 	open, shut := d.quotes[:1], d.quotes[1:]
-	quoted := open + strings.ReplaceAll(string(t), ".", shut+"."+open) + shut
-	return &store{dialect: d, names: strings.NewReplacer("{table}", quoted, "{now}", d.now)}, nil
+	schema, table := t.split()
+	if schema != "" {
+		schema = open + schema + shut + "."
+	}
+	return &store{dialect: d, names: strings.NewReplacer("{table}", schema+open+table+shut, "{schema}", schema, "{name}", table, "{now}", d.now)}, nil
 }

@@ -50,6 +50,9 @@ func TestMigrateRefuses(t *testing.T) {
 		require.ErrorIs(t, outbox.Migrate(db.Session(&gorm.Session{DryRun: true})), applock.ErrUnsupported)
 		require.NoError(t, db.Exec("CREATE TABLE applock_outbox (other int)").Error)
 		require.ErrorContains(t, outbox.Migrate(db), "cannot be read as an outbox table")
+		require.NoError(t, db.Exec("CREATE TABLE keyless (seq int PRIMARY KEY, id int, topic int, msg_key int, payload int, "+
+			"created_at int, due_at int, delivered_at int, lease int, attempts int, last_error int)").Error)
+		require.ErrorContains(t, outbox.Table("keyless").Migrate(db), "no unique key on id")
 	})
 	_, err := outbox.DDL("oracle")
 	require.ErrorIs(t, err, applock.ErrUnsupported)

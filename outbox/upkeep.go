@@ -11,10 +11,11 @@ import (
 
 // Stats describes the committed messages that have not been delivered.
 type Stats struct {
-	// Pending counts all but dead letters, including messages in flight or behind one.
+	// Pending counts all but dead letters, including messages that are in flight, delayed or behind one.
 	Pending int64
 	Dead    int64
 	// Age is that of the oldest pending message by the database's clock, or 0 if there is none.
+	// That of a delayed message starts when its delay ends, and it stands for those behind it.
 	Age time.Duration
 }
 
@@ -28,8 +29,13 @@ func (t Table) Backlog(db *gorm.DB) (Stats, error) {
 		return Stats{}, err
 	}
 	// The 0 is a parameter because SQL Server's settings would outlast a statement with none.
-	query := s.read + `SELECT COUNT(due_at), COUNT(*) - COUNT(due_at),
-	COALESCE({now} - MIN(CASE WHEN due_at IS NOT NULL THEN created_at END), ?)
+	// The age of a key is that of its first pending message, as the others wait out its delay too.
+	query := s.read + `SELECT COUNT(due_at), COUNT(*) - COUNT(due_at), COALESCE({now} - (
+	SELECT MIN(m.created_at) FROM (
+		SELECT MIN(seq) AS seq FROM {table}` + s.committed + ` WHERE delivered_at = 0 AND due_at IS NOT NULL
+		GROUP BY msg_key, CASE WHEN msg_key = ` + s.noKey + ` THEN seq END
+	) h JOIN {table} m` + s.committed + ` ON m.seq = h.seq
+), ?)
 FROM {table}` + s.committed + " WHERE delivered_at = 0"
 	rows, err := selectAll(db.Statement.Context, s, func(r *[3]int64) []any { return []any{&r[0], &r[1], &r[2]} }, query, 0)
 	if err != nil {

@@ -1,0 +1,116 @@
+package outbox
+
+import (
+	"context"
+	"fmt"
+	"math/rand/v2"
+	"slices"
+	"time"
+)
+
+// With few keys there is little to batch, and each message would cost a scan, a claim and a read.
+// So the relay reads ahead the messages that follow a head. They stay unclaimed: the statement
+// that records a message as delivered also claims the next, which keeps the order.
+
+// fewKeys is the most keys of one claim for which the relay reads ahead.
+const fewKeys = 8
+
+// readAhead finds the followers of the heads among msgs, and keeps at most batchSize in all.
+func (d *dispatcher) readAhead(ctx context.Context, msgs []leased) error {
+	heads := slices.DeleteFunc(msgs, func(m leased) bool { return m.Key == "" })
+	room := batchSize
+	for _, followers := range d.followers {
+		room -= len(followers)
+	}
+	if len(heads) > fewKeys || room < len(heads) {
+		return nil
+	}
+	for _, m := range heads {
+		followers, err := d.store.findFollowers(ctx, m, room/len(heads))
+		if err != nil {
+			return err
+		}
+		if len(followers) > 0 {
+			d.followers[m.seq] = followers
+		}
+	}
+	return nil
+}
+
+// claimFollowers records those of the delivered messages that have followers, and queues the
+// first follower of each. What it does not record stays in d.finished.
+func (d *dispatcher) claimFollowers(ctx context.Context) error {
+	var done, next []leased
+	token, since := rand.Int64(), time.Now()
+	for _, o := range d.finished {
+		if followers := d.followers[o.seq]; len(followers) > 0 && !o.skipped && o.err == nil && !d.held[followers[0].seq] {
+			m := followers[0]
+			m.token, m.since = token, since
+			done, next = append(done, o.leased), append(next, m)
+		}
+	}
+	if len(done) == 0 {
+		return nil
+	}
+	all, err := d.store.markDeliveredAndClaim(ctx, done, next, d.lease)
+	for i, m := range done {
+		rest := d.followers[m.seq][1:]
+		delete(d.followers, m.seq)
+		if !all {
+			// Another relay has taken something over, or the answer was lost. Give back what may be ours.
+			d.held[next[i].seq] = true
+			d.finished = append(d.finished, outcome{leased: next[i], skipped: true})
+			continue
+		}
+		if delete(d.held, m.seq); len(rest) > 0 {
+			d.followers[next[i].seq] = rest
+		}
+	}
+	if all {
+		d.dropRecorded()
+		d.enqueue(ctx, next)
+	}
+	return err
+}
+
+// findFollowers returns up to limit messages that come right after head, and are due.
+func (s *store) findFollowers(ctx context.Context, head leased, limit int) ([]leased, error) {
+	type row struct {
+		leased
+		due bool
+	}
+	// With msg_key = ? PostgreSQL could get the order from the primary key, and read every row.
+	ofKey := " WHERE delivered_at = 0 AND msg_key BETWEEN ? AND ? ORDER BY msg_key, seq" + s.limit
+	args := []any{[]byte(head.Key), []byte(head.Key), limit + 1}
+	rows, err := selectAll(ctx, s, func(r *row) []any { return append(r.fields(), &r.due) },
+		s.read+"SELECT "+leasedColumns+", CASE WHEN lease IS NULL AND due_at <= {now} THEN 1 ELSE 0 END FROM {table}"+s.byKey+s.committed+ofKey, args...)
+	if len(rows) < 2 || rows[0].seq != head.seq {
+		return nil, err
+	}
+	// A read that skips locked rows may have left a gap. All that precedes its rows is in the index by now.
+	var all []int64
+	if s.uncommitted != "" {
+		if all, err = s.findSeqs(ctx, s.read+"SELECT seq FROM {table}"+s.uncommitted+ofKey, args...); err != nil {
+			return nil, err
+		}
+	}
+	var followers []leased
+	for i := 1; i < len(rows) && rows[i].due && (s.uncommitted == "" || (i < len(all) && all[i] == rows[i].seq)); i++ {
+		followers = append(followers, rows[i].leased)
+	}
+	return followers, nil
+}
+
+// markDeliveredAndClaim records done and leases next, which share a token, in one statement. Unless
+// it reports that it did all of that, none of next may be delivered.
+func (s *store) markDeliveredAndClaim(ctx context.Context, done, next []leased, d time.Duration) (all bool, _ error) {
+	allMarks, allSeqs := list(seqsOf(slices.Concat(done, next)))
+	nextMarks, nextSeqs := list(seqsOf(next))
+	isDone, doneArgs := stillLeased(done)
+	// MySQL assigns from left to right, so lease is last. NULLIF gives PostgreSQL the token's type.
+	const set = "delivered_at = CASE WHEN lease IS NULL THEN 0 ELSE {now} END, due_at = CASE WHEN lease IS NULL THEN {now} + ? END, " +
+		"lease = CASE WHEN lease IS NULL THEN ? ELSE NULLIF(lease, lease) END"
+	where := fmt.Sprintf("seq IN %s AND (%s OR seq IN %s AND lease IS NULL AND due_at <= {now})", allMarks, isDone, nextMarks)
+	n, err := s.change(ctx, s.updateOf(set, where), slices.Concat([]any{d.Milliseconds(), next[0].token}, allSeqs, doneArgs, nextSeqs)...)
+	return err == nil && n == int64(len(done)+len(next)), err
+}

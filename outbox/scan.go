@@ -1,0 +1,161 @@
+package outbox
+
+import (
+	"context"
+	"slices"
+	"time"
+)
+
+// maxRecent bounds the memory of keys to look at again. Past it, another lap finds them.
+const maxRecent = 1 << 16
+
+// scanner decides where a relay looks for messages.
+//
+// A lap goes round all the keys, a batch at a time. Between laps the relay looks only at the keys
+// for which it has just delivered, which costs the same however long their backlogs are.
+type scanner struct {
+	// cursor is the key that this lap has reached, or nil between laps.
+	cursor []byte
+	// lapWanted is set if something may be due that only a new lap would find.
+	lapWanted bool
+	// lapEnd is when the last lap ended, and lapCost how long its queries took.
+	lapEnd  time.Time
+	lapCost time.Duration
+	// recent has the seq of delivered messages whose keys may have a new head.
+	recent      []int64
+	moreUnkeyed bool
+}
+
+// untilLap is how long the next lap can wait. Laps that are asked for take at most a fifth of a
+// busy relay's time.
+func (d *dispatcher) untilLap() time.Duration {
+	gap := d.poll
+	switch busy := len(d.recent)+len(d.followers) > 0; {
+	case d.cursor != nil || d.lapEnd.IsZero() || (d.lapWanted && !busy):
+		return 0
+	case d.lapWanted:
+		gap = min(gap, 4*d.lapCost)
+	}
+	return max(gap-time.Since(d.lapEnd), 0)
+}
+
+// untilScan is how long it is until scan has something to do.
+func (d *dispatcher) untilScan() time.Duration {
+	if len(d.recent) > 0 || d.moreUnkeyed {
+		return 0
+	}
+	return d.untilLap()
+}
+
+// noteDelivered has m's key looked at again.
+func (s *scanner) noteDelivered(m leased) {
+	switch {
+	case m.Key == "":
+	case len(s.recent) < maxRecent:
+		s.recent = append(s.recent, m.seq)
+	default:
+		s.lapWanted = true
+	}
+}
+
+// scan returns the next messages that look due.
+func (d *dispatcher) scan(ctx context.Context) (seqs []int64, err error) {
+	inLap := d.untilLap() == 0
+	if inLap && d.cursor == nil {
+		d.lapWanted, d.lapCost, d.recent = false, 0, nil
+	}
+	if inLap {
+		defer func(began time.Time) { d.lapEnd, d.lapCost = time.Now(), d.lapCost+time.Since(began) }(time.Now())
+		more, err := d.store.endDelays(ctx)
+		if err != nil {
+			return nil, err
+		}
+		d.lapWanted = d.lapWanted || more
+	}
+	// A handler that overran its lease must not be given its message again.
+	known := func(seq int64) bool { return d.held[seq] || d.isSuspect(seq) }
+	if inLap || d.moreUnkeyed {
+		if seqs, err = d.store.findSeqs(ctx, d.store.unkeyed, batchSize+len(d.held)+len(d.suspects)); err != nil {
+			return nil, err
+		}
+		seqs = slices.DeleteFunc(seqs, known)
+		seqs, d.moreUnkeyed = seqs[:min(len(seqs), batchSize)], len(seqs) >= batchSize
+	}
+	var heads []int64
+	if inLap {
+		heads, err = d.continueLap(ctx)
+	} else if n := min(len(d.recent), batchSize); n > 0 {
+		heads, err = d.store.findNextHeads(ctx, d.recent[:n])
+		d.recent = d.recent[n:]
+	}
+	return append(seqs, slices.DeleteFunc(heads, known)...), err
+}
+
+// continueLap returns the due heads of the lap's next batch of keys.
+func (d *dispatcher) continueLap(ctx context.Context) (due []int64, _ error) {
+	heads, err := d.store.findHeads(ctx, d.cursor)
+	if err != nil {
+		return nil, err
+	}
+	if d.cursor = nil; len(heads) == batchSize {
+		d.cursor = heads[batchSize-1].key
+	}
+	for _, h := range heads {
+		if h.due {
+			due = append(due, h.seq)
+		}
+	}
+	return due, nil
+}
+
+// head is the oldest message of a key that is neither delivered nor delayed. It is not due while
+// a delayed one is older.
+type head struct {
+	key []byte
+	seq int64
+	due bool
+}
+
+// findHeads returns the heads of the next batchSize keys, or of all that are left.
+func (s *store) findHeads(ctx context.Context, after []byte) (heads []head, _ error) {
+	const wide, narrow = 4096, 16
+	for window := wide; ; {
+		// No key has a zero, so the padding changes no comparison. It gives SQL Server one plan, and
+		// keeps an empty key from being NULL.
+		args := []any{append(slices.Clip(after), make([]byte, maxKey-len(after))...), batchSize - len(heads)}
+		if s.windowed {
+			args = slices.Insert(args, 1, any(window))
+		}
+		page, err := selectAll(ctx, s, func(h *head) []any { return []any{&h.key, &h.seq, &h.due} }, s.heads, args...)
+		heads = append(heads, page...)
+		if !s.windowed || len(page) == 0 || len(heads) == batchSize {
+			return heads, err
+		}
+		// Among long backlogs, a round trip for each key is quicker than reading through them.
+		if after = page[len(page)-1].key; len(page) == 1 || len(page) <= window/batchSize {
+			window = narrow
+		} else {
+			window = wide
+		}
+	}
+}
+
+// findNextHeads returns the oldest undelivered messages of the keys of the given ones.
+func (s *store) findNextHeads(ctx context.Context, delivered []int64) ([]int64, error) {
+	marks, args := list(delivered)
+	seqs, err := s.findSeqs(ctx, s.nextHeads(marks), args...)
+	slices.Sort(seqs)
+	return slices.DeleteFunc(slices.Compact(seqs), func(seq int64) bool { return seq == 0 }), err
+}
+
+// endDelays shows the laps a batch of the messages whose delay is over, and reports whether
+// there may be more.
+func (s *store) endDelays(ctx context.Context) (more bool, _ error) {
+	if !s.hasDelays {
+		return false, nil
+	}
+	n, err := s.changeFound(ctx, "not_before > 0 AND not_before <= {now} ORDER BY not_before"+s.limit, []any{maxClaim}, func(seqs string) string {
+		return s.updateOf("not_before = 0", "seq IN "+seqs)
+	})
+	return n > 0, err
+}

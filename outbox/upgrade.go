@@ -1,0 +1,66 @@
+package outbox
+
+import (
+	"context"
+	"errors"
+	"slices"
+
+	"github.com/gorm-applock/applock/internal/gormx"
+)
+
+// UpgradeDDL calls [Table.UpgradeDDL] on [DefaultTable].
+func UpgradeDDL(dialect string) ([]string, error) { return DefaultTable.UpgradeDDL(dialect) }
+
+// UpgradeDDL returns the statements with which Migrate adds the column not_before and its index
+// to a table that lacks them. Only [AddAfter] needs them. dialect is as for [Table.DDL].
+func (t Table) UpgradeDDL(dialect string) ([]string, error) {
+	s, err := t.storeFor(dialect)
+	if err != nil {
+		return nil, err
+	}
+	statements := make([]string, len(s.upgrade))
+	for i, statement := range s.upgrade {
+		statements[i] = s.render(statement)
+	}
+	return statements, nil
+}
+
+// addDelays upgrades the table. It waits only briefly for open transactions, as every later
+// writer waits behind it.
+func (s *store) addDelays(ctx context.Context) (err error) {
+	pool, _ := gormx.Unwrap(s.conn)
+	// A transaction that ctx ended would return its connection with the changed setting.
+	tx, err := gormx.Begin(context.WithoutCancel(ctx), pool, nil)
+	if err != nil {
+		return err
+	}
+	defer func() { _ = tx.Rollback() }()
+	run := func(ctx context.Context, statements ...string) error {
+		for _, statement := range slices.DeleteFunc(statements, func(s string) bool { return s == "" }) {
+			if _, err := tx.ExecContext(ctx, s.render(statement)); err != nil {
+				return err
+			}
+		}
+		return nil
+	}
+	err = run(ctx, append([]string{s.limitWait}, s.upgrade...)...)
+	if err = errors.Join(err, run(context.WithoutCancel(ctx), s.restoreWait)); err != nil {
+		return err
+	}
+	return tx.Commit()
+}
+
+// inspect finds out whether the table has been upgraded, so that a relay works on either.
+func (s *store) inspect(ctx context.Context) error {
+	rows, err := s.conn.QueryContext(ctx, s.render("SELECT * FROM {table} WHERE 1 = 0"))
+	if err != nil {
+		return err
+	}
+	defer func() { _ = rows.Close() }()
+	names, err := rows.Columns()
+	if err = errors.Join(err, rows.Err()); err != nil {
+		return err
+	}
+	s.inspected, s.hasDelays = true, slices.Contains(names, "not_before")
+	return nil
+}

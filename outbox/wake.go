@@ -1,0 +1,80 @@
+package outbox
+
+import (
+	"database/sql"
+	"errors"
+	"strings"
+	"sync"
+
+	"gorm.io/gorm"
+
+	"github.com/gorm-applock/applock"
+	"github.com/gorm-applock/applock/internal/gormx"
+)
+
+// Wake has the relay look for messages now, rather than at its next poll. It never blocks, and
+// any goroutine may call it. Connect it to a signal from other processes, such as PostgreSQL's
+// LISTEN: a commit that the plugin sees in this process wakes the relay by itself.
+func (r *Relay) Wake() {
+	select {
+	case r.wake <- struct{}{}:
+	default:
+	}
+}
+
+// address is what a process knows about where a table is.
+type address struct {
+	pool                  *sql.DB
+	dialect, schema, name string
+}
+
+func (t Table) addressOn(db *gorm.DB, conn gorm.ConnPool) address {
+	conn, _ = gormx.Unwrap(conn)
+	schema, name := t.split()
+	return address{gormx.SQLDB(db.Config, conn), db.Name(), schema, name}
+}
+
+// mayBe reports whether a and b can be one table. Two pools may lead to one database.
+func (a address) mayBe(b address) bool {
+	return a.dialect == b.dialect && a.name == b.name && (a.schema == b.schema || a.schema == "" || b.schema == "")
+}
+
+// running maps the *dispatcher of each Run in this process to its table's address.
+var running sync.Map
+
+// wakeAfterCommit has tx's commit wake the table's relays. If the plugin cannot see that commit,
+// they find the messages by polling.
+func (t Table) wakeAfterCommit(tx *gorm.DB) error {
+	err := applock.AfterCommit(tx, t.addressOn(tx, tx.Statement.ConnPool).wakeRelays)
+	if errors.Is(err, applock.ErrUnsupported) || errors.Is(err, applock.ErrNotInstalled) {
+		return nil
+	}
+	return err
+}
+
+// wakeRelays prefers the relays on the writer's own pool, so that with a database for each tenant
+// a commit does not wake them all.
+func (a address) wakeRelays() {
+	var same, others []*Relay
+	running.Range(func(d, at any) bool {
+		if b := at.(address); a == b {
+			same = append(same, d.(*dispatcher).Relay)
+		} else if a.mayBe(b) {
+			others = append(others, d.(*dispatcher).Relay)
+		}
+		return true
+	})
+	if len(same) == 0 {
+		same = others
+	}
+	for _, r := range same {
+		r.Wake()
+	}
+}
+
+func (t Table) split() (schema, name string) {
+	if schema, name, qualified := strings.Cut(string(t), "."); qualified {
+		return schema, name
+	}
+	return "", string(t)
+}
