@@ -25,16 +25,20 @@ func (p *Plugin) registerCallbacks(db *gorm.DB, e engine.Engine) error {
 		registerWrite(p, all.Raw(), e, model.Exec, "gorm:raw"),
 		registerRead(p, all.Query(), e, "gorm:query"),
 		registerRead(p, all.Row(), e, "gorm:row"),
+		all.Query().Before("gorm:preload").Register("applock:reload", write.AfterRead),
 	)
 }
 
 // registerWrite sets up a chain whose callback sql sends the statement.
 func registerWrite[R gormx.Registrar](p *Plugin, c gormx.Chain[R], e engine.Engine, kind model.Kind, sql string, others ...string) error {
 	names := append(others, sql)
-	first, errs := names[0], []error{guard(c, e, sql), gormx.Wrap(c, sql, write.Restrict)}
+	first, errs := names[0], []error{guard(c, e, sql), gormx.Wrap(c, sql, func(next gormx.Callback) gormx.Callback { return p.locker.Send(kind, next) })}
 	// Exec has no transaction of GORM's, and nor has anything with SkipDefaultTransaction.
 	if c.Get(gormx.BeginCallback) != nil && c.Get(gormx.CommitCallback) != nil {
 		first, errs = gormx.BeginCallback, append(errs, gormx.Wrap(c, gormx.CommitCallback, commitOwnTransaction))
+	} else if kind != model.Exec && c.Get(gormx.CommitCallback) == nil {
+		// Under GORM's name, so that other plugins' callbacks go before or after the commit as they ask.
+		errs = append(errs, c.Register(gormx.CommitCallback, func(db *gorm.DB) { write.Close(db) }))
 	}
 	for _, name := range names {
 		errs = append(errs, gormx.Wrap(c, name, write.RollbackOnPanic))
@@ -59,7 +63,7 @@ func registerWrite[R gormx.Registrar](p *Plugin, c gormx.Chain[R], e engine.Engi
 }
 
 func registerRead[R gormx.Registrar](p *Plugin, c gormx.Chain[R], e engine.Engine, sql string) error {
-	return errors.Join(guard(c, e, sql), c.Before(sql).Register("applock:lock", p.locker.BeforeRead))
+	return errors.Join(guard(c, e, sql), gormx.Wrap(c, sql, p.locker.Read), c.Before(sql).Register("applock:lock", p.locker.BeforeRead))
 }
 
 func guard[R gormx.Registrar](c gormx.Chain[R], e engine.Engine, sql string) error {

@@ -7,10 +7,12 @@ import (
 	"gorm.io/gorm"
 
 	"github.com/gorm-applock/applock/internal/txn"
+	"github.com/gorm-applock/applock/internal/write"
 )
 
 // Check finds at start-up what would otherwise fail on first use, or not at all: a missing plugin,
-// a bad template of one of the models, a server or principal that refuses locks, or a server or
+// a bad template of one of the models, a plugin that has replaced the callbacks of their writes,
+// a server or principal that refuses locks, or a server or
 // proxy that grants them to everybody.
 //
 // It takes and releases one lock, on a name that nobody else uses. If the pool has a second
@@ -22,8 +24,12 @@ func Check(db *gorm.DB, models ...any) error {
 		return err
 	}
 	var errs []error
+	callbacksChecked := false
 	for _, m := range models {
-		_, err := p.locker.Models.OfRecord(db, m)
+		declared, err := p.locker.Models.OfRecord(db, m)
+		if declared != nil && !callbacksChecked {
+			callbacksChecked, err = true, write.CheckCallbacks(db, m)
+		}
 		errs = append(errs, err)
 	}
 	return errors.Join(append(errs, checkServer(db))...)

@@ -9,6 +9,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"gorm.io/gorm"
+	"gorm.io/gorm/clause"
 
 	"github.com/gorm-applock/applock"
 	"github.com/gorm-applock/applock/internal/testdb"
@@ -128,10 +129,14 @@ func TestSubqueryInAnOldSnapshotMissesNoRow(t *testing.T) {
 		tx := w.begin(w.db)
 		require.NoError(w, tx.Take(&line{}).Error)
 		require.NoError(w, w.rival.Create(&line{9, ptr(3), 99}).Error)
+		require.NoError(w, w.rival.Create(&line{8, ptr(2), 98}).Error)
 		assert.EqualValues(w, 1, pay(tx).RowsAffected)
-		if sqlDB(w, w.db).SetMaxOpenConns(1); w.Engine == testdb.MySQL {
-			assert.ErrorIs(w, pay(tx).Error, applock.ErrStaleSnapshot)
-		}
+
+		sqlDB(w, w.db).SetMaxOpenConns(1)
+		paid := tx.Model(&invoice{}).Where("id IN (SELECT invoice_id FROM ? WHERE amount = 98 UNION SELECT 9)", clause.Table{Name: "lines"}).Update("status", "paid")
+		assert.NoError(w, paid.Error)
+		assert.EqualValues(w, 1, paid.RowsAffected, "with no spare connection")
+		assert.Equal(w, applock.Exclusive, w.held(tx, "invoice:2"))
 	}, servers...)
 }
 

@@ -239,10 +239,7 @@ func TestFormsThatCannotBeLockedSayWhatToWrite(t *testing.T) {
 			"expression": w.db.Model(&line{ID: 1}).Update("invoice_id", gorm.Expr("invoice_id + 1")),
 			"subquery":   w.db.Model(&line{ID: 1}).Update("invoice_id", w.db.Table("invoices").Select("max(id)")),
 			"fraction":   w.db.Model(&line{ID: 1}).Update("invoice_id", 1.5),
-			"other key": w.db.Clauses(clause.OnConflict{Columns: []clause.Column{{Name: "reference"}}, UpdateAll: true}).
-				Create(&payment{ID: 9, InvoiceID: 2, Reference: ptr("first")}),
-			"join":    w.db.Model(&line{}).Clauses(clause.From{Tables: []clause.Table{{Name: "invoices"}}}).Where("invoices.id = invoice_id").Update("amount", 1),
-			"replace": w.db.Clauses(clause.Insert{Modifier: "OR REPLACE"}).Create(&line{1, ptr(2), 0}),
+			"replace":    w.db.Clauses(clause.Insert{Modifier: "OR REPLACE"}).Create(&line{1, ptr(2), 0}),
 		} {
 			assert.ErrorIs(w, result.Error, applock.ErrUnsupported, name)
 			assert.ErrorContains(w, result.Error, "SkipModelLocks", name)

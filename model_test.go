@@ -169,18 +169,24 @@ func TestWriteTouchesOnlyTheCheckedRows(t *testing.T) {
 	}, testdb.Postgres)
 }
 
-func TestUpsertNeverMovesARowItDidNotCheck(t *testing.T) {
+func TestUpsertNeverMovesARowWithoutItsNames(t *testing.T) {
 	each(t, func(w *world) {
 		w.createModels()
+		var events recorder
+		db := w.pool(applock.Observe(&events))
 		if w.Engine != testdb.SQLite {
-			db := w.db.WithContext(withHook(w.Context(), func(string, *gorm.DB) error { return w.rival.Create(&line{9, ptr(2), 0}).Error }))
-			assert.ErrorIs(w, db.Save([]line{{9, ptr(3), 0}}).Error, applock.ErrStaleSnapshot, "a rival inserts the key first")
+			rivalInserts := sync.OnceValue(func() error { return w.rival.Create(&line{9, ptr(2), 0}).Error })
+			err := db.WithContext(withHook(w.Context(), func(string, *gorm.DB) error { return rivalInserts() })).Save([]line{{9, ptr(3), 0}}).Error
+			if w.Engine == testdb.Postgres {
+				assert.ErrorIs(w, err, applock.ErrStaleSnapshot, "a rival inserts the key first")
+			} else if assert.NoError(w, err) {
+				assert.ElementsMatch(w, []string{"invoice:2", "invoice:3"}, events.granted())
+			}
 		}
-		if seeded := w.contents(); w.Engine != testdb.Postgres {
-			err := w.db.Clauses(clause.OnConflict{DoUpdates: clause.AssignmentColumns([]string{"bill"})}).
-				Create(&payment{ID: 9, InvoiceID: 2, Reference: ptr("first")}).Error
-			assert.ErrorIs(w, err, applock.ErrUnsupported, "it matches on another unique key")
-			assert.Equal(w, seeded, w.contents())
+		if events.reset(); w.Engine != testdb.Postgres {
+			require.NoError(w, db.Clauses(clause.OnConflict{DoUpdates: clause.AssignmentColumns([]string{"bill"})}).
+				Create(&payment{ID: 9, InvoiceID: 2, Reference: ptr("first")}).Error, "it matches on another unique key")
+			assert.ElementsMatch(w, []string{"invoice:1", "invoice:2", "tenant:7"}, events.granted())
 		}
 	}, testdb.SQLite, testdb.Postgres, testdb.MySQL)
 }

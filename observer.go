@@ -59,6 +59,9 @@ const (
 	// transaction that the caller began is noticed by polling, up to a sixteenth of
 	// its age late.
 	EventEnd EventKind = "end"
+	// EventReport is a write under [ReportOnly]. Locks are the names that it would have taken, and
+	// Err is why it would have been refused, or why the names could not be looked up.
+	EventReport EventKind = "report"
 )
 
 // Outcome is how a request ended.

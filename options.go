@@ -21,6 +21,8 @@ type config struct {
 	mode    Mode
 	hasMode bool
 	also    []Claim
+	// plugin is set for the options of New.
+	plugin *Plugin
 }
 
 var defaultOptions = acquire.Options{
@@ -121,9 +123,9 @@ func AllowStaleSnapshot() Option { return setting(func(c *config) { c.AllowStale
 // ahead and the observers are told.
 func StrictOrder() Option { return setting(func(c *config) { c.Strict = true }) }
 
-// MaxLocks limits the distinct names of a transaction, and the rows that a write with
-// model locks may look up. Past it a request is [ErrTooManyLocks] before any of it is
-// sent. The default is 1,000; every lock takes memory on the server.
+// MaxLocks limits the distinct names of a transaction, however many rows they cover. Past it a
+// request is [ErrTooManyLocks] before any of it is sent. The default is 1,000; every lock takes
+// memory on the server.
 func MaxLocks(n int) Option {
 	if n < 1 {
 		return invalidOption("MaxLocks(%d) is below 1", n)

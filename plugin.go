@@ -24,8 +24,9 @@ type Plugin struct {
 // New returns the plugin. The options are the defaults, which a call's own override.
 // Registering fails on a [Mode] or [Also]: they are not defaults.
 func New(opts ...Option) *Plugin {
-	defaults := config{Options: defaultOptions}
-	p := &Plugin{invalid: defaults.apply(opts)}
+	p := &Plugin{}
+	defaults := config{Options: defaultOptions, plugin: p}
+	p.invalid = defaults.apply(opts)
 	p.locker.Defaults, p.locker.Models.Declared = defaults.Options, declaredTemplates
 	if p.invalid == nil && (defaults.hasMode || len(defaults.also) > 0) {
 		p.invalid = fmt.Errorf("%w: a Mode or Also belongs on a call, not on New", ErrInvalid)

@@ -7,6 +7,7 @@ import (
 
 	"github.com/gorm-applock/applock/internal/gormx"
 	"github.com/gorm-applock/applock/internal/lock"
+	"github.com/gorm-applock/applock/internal/model"
 	"github.com/gorm-applock/applock/internal/write"
 )
 
@@ -21,24 +22,30 @@ import (
 //
 // A [Mode] among the options replaces that of the templates that are Exclusive.
 func WithRecordLock(db *gorm.DB, record any, fn func(tx *gorm.DB) error, opts ...Option) error {
-	p, err := pluginOf(db)
-	if err != nil {
-		return err
-	}
-	m, err := p.locker.Models.OfRecord(db, record)
-	switch {
-	case err != nil:
-		return err
-	case m == nil:
-		return fmt.Errorf("%w: %T declares no AppLocks", ErrInvalid, record)
-	case fn == nil:
-		return errNilFunc
-	}
-	// The model and the scopes decide the table and, with dbresolver, the source.
-	c, err := newCall(gormx.RunScopes(db.Scopes().Session(&gorm.Session{}).Model(record)), nil, opts)
+	c, m, err := callOnRecords(db, record, fn, opts)
 	if err != nil {
 		return err
 	}
 	defer c.limit()()
 	return write.WithRecords(c.Attempt, c.db, m, record, lock.Mode(c.mode), fn)
+}
+
+// callOnRecords prepares a call that locks the names of a model's rows, and reloads them.
+func callOnRecords(db *gorm.DB, record any, fn func(*gorm.DB) error, opts []Option) (call, *model.Model, error) {
+	p, err := pluginOf(db)
+	if err != nil {
+		return call{}, nil, err
+	}
+	m, err := p.locker.Models.OfRecord(db, record)
+	switch {
+	case err != nil:
+		return call{}, nil, err
+	case m == nil:
+		return call{}, nil, fmt.Errorf("%w: %T declares no AppLocks", ErrInvalid, record)
+	case fn == nil:
+		return call{}, nil, errNilFunc
+	}
+	// The model and the scopes decide the table and, with dbresolver, the source.
+	c, err := newCall(gormx.RunScopes(db.Scopes().Session(&gorm.Session{}).Model(record)), nil, opts)
+	return c, m, err
 }

@@ -1,11 +1,35 @@
 package engine
 
-import "gorm.io/gorm/clause"
+import (
+	"context"
+	"math/bits"
+	"strconv"
+	"strings"
 
-// RowReader is the part of an engine that model locks use.
+	"gorm.io/gorm/clause"
+)
+
+// RowReader is the part of an engine that model locks use. Columns and tables are given as SQL.
 type RowReader interface {
-	// Read says how to select rows for a purpose.
-	Read(Purpose) Read
+	// Select finishes a query for a purpose.
+	Select(Query, Purpose) string
+	// VerifyLocksRows reports whether rows that were read to Verify cannot change afterwards.
+	VerifyLocksRows() bool
+	// MayHaveSkipped reports whether a write that affected so many rows can have left out some of
+	// those that matched before.
+	MayHaveSkipped(affected, matched int64) bool
+
+	// Fingerprint is ASCII text without commas that is the same only for the same stored value,
+	// whatever the column's type or collation. Unlike the value, it is sure to survive the trip to
+	// the client and back.
+	Fingerprint(column string, integer bool) string
+	// OneOf is the condition that the concatenation of parts is in a list of such text. Its SQL
+	// takes few forms, as drivers and servers cache statements.
+	OneOf(parts, list []string) clause.Expr
+	// Match is the condition that the columns equal one of the rows.
+	Match(table string, columns []string, rows [][]any) clause.Expr
+	// MaxValues is how many values to give Match at most.
+	MaxValues() int
 }
 
 // SnapshotReader has transactions in which, by default, the first plain read decides what
@@ -16,12 +40,43 @@ type SnapshotReader interface {
 	CurrentRead() clause.Locking
 }
 
-// UpsertFencer can keep an upsert off rows without locking the gaps between them.
-type UpsertFencer interface {
+// TextReader has a column type whose bytes depend on the driver's settings.
+type TextReader interface {
 	Engine
-	// FenceUpsert rewrites an ON CONFLICT clause so that it fails with the Fenced fault on an
-	// existing row for which held is not true.
-	FenceUpsert(onConflict clause.Clause, key clause.Column, held clause.Expression) clause.Clause
+	// AsText returns a format that selects a column of that type as text, or "" for other types.
+	AsText(columnType string) string
+}
+
+// LevelChecker refuses new locks in an open transaction at some isolation levels.
+type LevelChecker interface {
+	Engine
+	// CheckLevel returns the error that Acquire would refuse with, and takes no lock.
+	CheckLevel(ctx context.Context, c Conn) error
+}
+
+var (
+	_ SnapshotReader = (*mysql)(nil)
+	_ TextReader     = sqlServer{}
+	_ LevelChecker   = (*postgres)(nil)
+)
+
+// Query is a SELECT in parts. Table is the one whose rows are wanted, and Rest has the joins and
+// conditions. Head and Tail may put an outer query around it.
+type Query struct {
+	Head, Table, Rest, Tail string
+	// Of is how the query refers to Table, if it has other tables.
+	Of string
+	// Limit, unless it is 0, applies after Tail.
+	Limit int
+}
+
+// finish ends the line after Rest, which may end in a comment.
+func (q Query) finish(locking string) string {
+	text := q.Head + q.Table + q.Rest + "\n" + locking + q.Tail
+	if q.Limit > 0 {
+		text += " LIMIT " + strconv.Itoa(q.Limit)
+	}
+	return text
 }
 
 // Purpose is why rows are read.
@@ -29,8 +84,10 @@ type Purpose uint8
 
 // The purposes.
 const (
+	// Plain adds nothing to the query.
+	Plain Purpose = iota
 	// Guess comes before the lock, and must not wait for its holder.
-	Guess Purpose = iota
+	Guess
 	// Verify reads the committed rows under the lock, with row locks only if the engine needs them.
 	Verify
 	// ForUpdate and ForShare lock the rows.
@@ -40,32 +97,37 @@ const (
 	ForUpsert
 )
 
-// Read is what a SELECT carries after its table and at its end.
-type Read struct{ Hint, Suffix string }
-
-var (
-	_ = []SnapshotReader{(*mysql)(nil)}
-	_ = []UpsertFencer{(*postgres)(nil), (*mysql)(nil), sqlite{}}
-)
-
-func (*postgres) Read(p Purpose) Read {
-	return Read{Suffix: [...]string{ForUpdate: " FOR NO KEY UPDATE", ForShare: " FOR SHARE", ForUpsert: " FOR NO KEY UPDATE"}[p]}
+// padded repeats the last of values, which must not be empty, up to a power of two.
+func padded[T any](values []T) []T {
+	all := make([]T, 1<<bits.Len(uint(len(values)-1)))
+	for i := range all {
+		all[i] = values[min(i, len(values)-1)]
+	}
+	return all
 }
 
-// Read checks an upsert with a plain read, which the fence makes good. Locking a missing row
-// would lock its gap, and deadlock with the inserts of other keys.
-func (*mysql) Read(p Purpose) Read {
-	return Read{Suffix: [...]string{ForUpdate: " FOR UPDATE", ForShare: " LOCK IN SHARE MODE", ForUpsert: ""}[p]}
+// match puts a list of rows between before and after. A row of several values is in brackets.
+func match(before string, rows [][]any, after string) clause.Expr {
+	return clause.Expr{SQL: before + " ? " + after, Vars: []any{rowList(padded(rows))}}
 }
 
-func (*mysql) CurrentRead() clause.Locking {
-	return clause.Locking{Strength: clause.LockingStrengthShare}
+// rowList builds its own placeholders, as GORM would take a []byte after a bracket for a list.
+type rowList [][]any
+
+func (rows rowList) Build(builder clause.Builder) {
+	for i, row := range rows {
+		if i > 0 {
+			_ = builder.WriteByte(',')
+		}
+		if len(row) > 1 {
+			builder.AddVar(builder, row)
+		} else {
+			builder.AddVar(builder, row[0])
+		}
+	}
 }
 
-func (sqlite) Read(Purpose) Read { return Read{} }
+func tuple(columns []string) string { return "(" + strings.Join(columns, ",") + ")" }
 
-// Read uses UPDLOCK, which reads the current row, or at SNAPSHOT level fails if it has changed.
-func (sqlServer) Read(p Purpose) Read {
-	hints := [...]string{Guess: "READUNCOMMITTED", Verify: "UPDLOCK", ForUpdate: "UPDLOCK", ForShare: "REPEATABLEREAD", ForUpsert: "UPDLOCK, HOLDLOCK"}
-	return Read{Hint: " WITH (" + hints[p] + ")"}
-}
+// maxValues keeps a padded list at half of what PostgreSQL, MySQL and SQLite take, or less.
+const maxValues = 1 << 14

@@ -1,45 +1,76 @@
 package engine
 
-import "gorm.io/gorm/clause"
+import (
+	"strings"
 
-func (*postgres) FenceUpsert(c clause.Clause, _ clause.Column, held clause.Expression) clause.Clause {
-	return fenceInWhere(c, "1 / CASE WHEN ? THEN 1 ELSE 0 END = 1", held)
+	"gorm.io/gorm"
+	"gorm.io/gorm/clause"
+)
+
+// UpsertFencer can keep an upsert off rows without locking the gaps between them.
+type UpsertFencer interface {
+	Engine
+	// FenceUpsert rewrites an ON CONFLICT clause so that it fails on an existing row for which
+	// held is not true. column is any column of the table.
+	FenceUpsert(upsert clause.OnConflict, column clause.Column, held clause.Expression) clause.OnConflict
+	// UniqueKeys is a query for the name of each unique index of a table, with each of its columns.
+	UniqueKeys(table string) (query string, args []any)
+	// FenceAborts reports whether that failure ends the transaction, and not just the statement.
+	FenceAborts() bool
 }
 
-func (sqlite) FenceUpsert(c clause.Clause, _ clause.Column, held clause.Expression) clause.Clause {
-	return fenceInWhere(c, "abs(-9223372036854775807 - CASE WHEN ? THEN 0 ELSE 1 END) > 0", held)
+var _ = []UpsertFencer{(*postgres)(nil), (*mysql)(nil), sqlite{}}
+
+// fenceMark is in the fence's error, in any language, and tells it from one of the statement's
+// own. As a number it makes EXP overflow in every SQL mode.
+const fenceMark = "710.481516"
+
+// IsFenceError reports whether an upsert failed on its fence.
+func IsFenceError(err error) bool { return err != nil && strings.Contains(err.Error(), fenceMark) }
+
+func (*postgres) FenceUpsert(upsert clause.OnConflict, _ clause.Column, held clause.Expression) clause.OnConflict {
+	return fenceInWhere(upsert, gorm.Expr("CAST(CASE WHEN ? THEN '1' ELSE '"+fenceMark+"' END AS integer) = 1", held))
 }
 
-// fenceInWhere fences an upsert with a condition of DO UPDATE that raises an error
-// unless its one argument is true. It waits until the clause is built, as GORM
-// turns an UpdateAll with nothing to update into DO NOTHING.
-func fenceInWhere(c clause.Clause, condition string, held clause.Expression) clause.Clause {
-	c.Builder = func(c clause.Clause, builder clause.Builder) {
-		if upsert, ok := c.Expression.(clause.OnConflict); ok && !upsert.DoNothing {
-			fence := clause.Expr{SQL: condition, Vars: []any{held}}
-			if len(upsert.Where.Exprs) > 0 {
-				fence = clause.Expr{SQL: "CASE WHEN ? THEN ? ELSE false END", Vars: []any{clause.And(upsert.Where.Exprs...), fence}}
-			}
-			upsert.Where = clause.Where{Exprs: []clause.Expression{fence}}
-			c.Expression = upsert
-		}
-		c.Builder = nil
-		c.Build(builder)
+func (sqlite) FenceUpsert(upsert clause.OnConflict, _ clause.Column, held clause.Expression) clause.OnConflict {
+	return fenceInWhere(upsert, gorm.Expr("json_extract('1', CASE WHEN ? THEN '$' ELSE '"+fenceMark+"' END) = 1", held))
+}
+
+// fenceInWhere evaluates fence for the rows that pass the upsert's own condition.
+func fenceInWhere(upsert clause.OnConflict, fence clause.Expr) clause.OnConflict {
+	if upsert.DoNothing {
+		return upsert
+	} else if len(upsert.Where.Exprs) > 0 {
+		fence = gorm.Expr("CASE WHEN ? THEN ? ELSE false END", clause.And(upsert.Where.Exprs...), fence)
 	}
-	return c
+	upsert.Where = clause.Where{Exprs: []clause.Expression{fence}}
+	return upsert
 }
 
-// FenceUpsert fences MySQL's upsert, which has no WHERE and fires on every
-// unique key. The first assignment sees the old row, and EXP(710) overflows in every
-// SQL mode.
-func (*mysql) FenceUpsert(c clause.Clause, key clause.Column, held clause.Expression) clause.Clause {
-	if upsert, ok := c.Expression.(clause.OnConflict); ok {
-		fence := clause.Assignment{
-			Column: clause.Column{Name: key.Name},
-			Value:  clause.Expr{SQL: "IF(EXP(IF(?, 0, 710)) = 1, ?, NULL)", Vars: []any{held, key}},
-		}
-		upsert.DoUpdates = append(clause.Set{fence}, upsert.DoUpdates...)
-		c.Expression = upsert
-	}
-	return c
+// FenceUpsert adds a first assignment, which sees the old row, as MySQL's upsert has no WHERE.
+func (*mysql) FenceUpsert(upsert clause.OnConflict, column clause.Column, held clause.Expression) clause.OnConflict {
+	fence := clause.Assignment{Column: clause.Column{Name: column.Name}, Value: gorm.Expr("IF(EXP("+fenceMark+" * IF( ? , 0, 1)) = 1, ?, NULL)", held, column)}
+	upsert.DoUpdates = append(clause.Set{fence}, upsert.DoUpdates...)
+	return upsert
 }
+
+func (*postgres) UniqueKeys(table string) (string, []any) {
+	return "SELECT i.indexrelid::text, a.attname FROM pg_index i JOIN pg_attribute a ON a.attrelid = i.indrelid AND a.attnum = ANY(i.indkey) " +
+		"WHERE i.indisunique AND i.indrelid = to_regclass($1)", []any{`"` + strings.ReplaceAll(table, ".", `"."`) + `"`}
+}
+
+func (*mysql) UniqueKeys(table string) (string, []any) {
+	dot := strings.LastIndexByte(table, '.')
+	return "SELECT index_name, COALESCE(column_name, '') FROM information_schema.STATISTICS " +
+		"WHERE non_unique = 0 AND table_schema = COALESCE(NULLIF(?, ''), DATABASE()) AND table_name = ?", []any{table[:max(dot, 0)], table[dot+1:]}
+}
+
+func (sqlite) UniqueKeys(table string) (string, []any) {
+	return `SELECT l.name, COALESCE(i.name, '') FROM pragma_index_list(?) l, pragma_index_info(l.name) i WHERE l."unique"`, []any{table[strings.LastIndexByte(table, '.')+1:]}
+}
+
+func (*postgres) FenceAborts() bool { return true }
+
+func (*mysql) FenceAborts() bool { return false }
+
+func (sqlite) FenceAborts() bool { return false }

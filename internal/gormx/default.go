@@ -21,9 +21,11 @@ var defaults = struct {
 func NoteDefaultTransaction(begin Callback) Callback {
 	return func(db *gorm.DB) {
 		joined := InTransaction(db)
-		begin(db)
+		if begin(db); joined {
+			return
+		}
 		tx, ok := txOf(db)
-		if joined || !ok {
+		if !ok {
 			return
 		}
 		defaults.Lock()

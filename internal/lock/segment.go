@@ -47,6 +47,9 @@ func Segment(value any) (string, error) {
 		if id, ok := UUID(v); ok {
 			return id, nil
 		}
+		if id, ok := validUUID(v); ok {
+			return id, nil
+		}
 		valuer, ok := implementation[driver.Valuer](v)
 		if !ok {
 			return plainSegment(v)
@@ -86,6 +89,17 @@ func UUID(v reflect.Value) (string, bool) {
 	}
 	id := stringer.String()
 	return strings.ToLower(id), uuidShape.MatchString(id)
+}
+
+// validUUID spells the UUID in a struct like sql.Null. Its Value may give the bytes in another order.
+func validUUID(v reflect.Value) (string, bool) {
+	if v.Kind() != reflect.Struct || v.NumField() != 2 || !v.Field(0).CanInterface() {
+		return "", false
+	}
+	if valid := v.Type().Field(1); valid.Name != "Valid" || valid.Type.Kind() != reflect.Bool || !v.Field(1).Bool() {
+		return "", false
+	}
+	return UUID(v.Field(0))
 }
 
 // implementation finds I on v whether its methods take a value or a pointer, so

@@ -7,64 +7,25 @@ import (
 
 	"gorm.io/gorm"
 	"gorm.io/gorm/clause"
-	"gorm.io/gorm/schema"
+
+	"github.com/gorm-applock/applock/internal/gormx"
 )
 
-// planConditions assembles the WHERE that GORM will build for an update or a
-// delete. The order matters, as it decides what an OR spans.
-func (p *Plan) planConditions(kind Kind) error {
-	stmt, s := p.stmt, p.model.schema
-	if joinsTables(stmt) {
-		return p.unsupported("a write that joins or renames tables", "use a subquery in Where")
+// planConditions has the plan touch the rows that q, whose clauses are complete, selects.
+func (p *Plan) planConditions(q *gorm.Statement) {
+	if p.kind != Read && gormx.LacksConditions(q) {
+		return
 	}
-	scratch := p.scratch()
-	if own, ok := stmt.Clauses["WHERE"]; ok {
-		scratch.Clauses["WHERE"] = own
-	}
-	keys := p.keyConditions(kind)
-	if len(exprsOf(scratch))+len(keys) == 0 && !stmt.AllowGlobalUpdate {
-		return nil // GORM refuses it with ErrMissingWhereClause
-	}
-
-	addKeys := func() {
-		if len(keys) > 0 {
-			scratch.AddClause(clause.Where{Exprs: keys})
-		}
-	}
-	addSoftDelete := func(writeClauses []clause.Interface) {
-		// The query's clauses filter as the write's do, and leave the records alone.
-		if _, done := stmt.Clauses["soft_delete_enabled"]; !done && len(writeClauses) > 0 {
-			for _, c := range s.QueryClauses {
-				scratch.AddClause(c)
-			}
-		}
-	}
-	if kind == Update {
-		addSoftDelete(s.UpdateClauses)
-		addKeys()
-	} else {
-		addKeys()
-		addSoftDelete(s.DeleteClauses)
-	}
-	where := scratch.Clauses["WHERE"]
-	p.where = &where
-
-	required, ok := p.conjuncts(exprsOf(scratch))
+	p.query = q
+	required, ok := conjuncts(exprsOf(q))
 	if !ok {
-		return nil
+		return
 	}
 	if p.Presumed = p.pinnedKeys(required); p.Presumed != nil {
 		p.trusted = true
-	} else if len(keys) > 0 {
-		p.presumeFromRecords(kind)
+	} else if p.kind != Read {
+		p.presumeFromRecords()
 	}
-	return nil
-}
-
-func joinsTables(stmt *gorm.Statement) bool {
-	from, _ := stmt.Clauses["FROM"].Expression.(clause.From)
-	update, _ := stmt.Clauses["UPDATE"].Expression.(clause.Update)
-	return len(from.Tables) > 0 || len(from.Joins) > 0 || update.Table.Name != ""
 }
 
 func exprsOf(stmt *gorm.Statement) []clause.Expression {
@@ -78,54 +39,18 @@ func exprsOf(stmt *gorm.Statement) []clause.Expression {
 	}
 }
 
-// keyConditions are those that GORM takes from the records of a statement.
-func (p *Plan) keyConditions(kind Kind) []clause.Expression {
-	stmt, s := p.stmt, p.model.schema
-	var conditions []clause.Expression
-	addIn := func(records reflect.Value) {
-		_, keys := schema.GetIdentityFieldValuesMap(stmt.Context, records, s.PrimaryFields)
-		if column, values := schema.ToQueryValues(stmt.Table, s.PrimaryFieldDBNames, keys); len(values) > 0 {
-			conditions = append(conditions, clause.IN{Column: column, Values: values})
-		}
-	}
-	if kind == Delete {
-		addIn(stmt.ReflectValue)
-		if stmt.ReflectValue.CanAddr() && stmt.Dest != stmt.Model {
-			addIn(reflect.ValueOf(stmt.Model))
-		}
-		return conditions
-	}
+const or = `(?i)(^|[^a-z_])x?or($|[^a-z0-9_])|\|\|`
 
-	records := p.model.records(reflect.ValueOf(stmt.Model))
-	if _, explicit := stmt.Clauses["SET"]; explicit || len(records) == 0 {
-		return nil
-	}
-	model := reflect.ValueOf(stmt.Model)
-	for model.Kind() == reflect.Pointer {
-		model = model.Elem()
-	}
-	// Of a slice, only the last record decides whether there is a condition.
-	for _, f := range s.PrimaryFields {
-		key, zero := f.ValueOf(stmt.Context, records[len(records)-1])
-		switch {
-		case zero:
-		case model.Kind() == reflect.Struct:
-			conditions = append(conditions, clause.Eq{Column: clause.Column{Table: clause.CurrentTable, Name: f.DBName}, Value: key})
-		default:
-			addIn(model)
-			return conditions
-		}
-	}
-	return conditions
-}
-
-// mayWiden matches text that could reach past the AND that follows it. GORM
-// brackets only an OR between spaces.
-var mayWiden = regexp.MustCompile(`(?i)(^|[^a-z_])x?or($|[^a-z0-9_])|\|\||--|/\*|[#;]`)
+var (
+	hasOr = regexp.MustCompile(or)
+	// mayWiden matches text that could reach past the AND that follows it. GORM brackets only an
+	// OR between spaces.
+	mayWiden = regexp.MustCompile(or + `|--|/\*|[#;]|\b(order|limit|union|returning)\b`)
+)
 
 // conjuncts returns conditions that every touched row meets. It is not ok if an OR
 // may let other rows in.
-func (p *Plan) conjuncts(exprs []clause.Expression) (required []clause.Expression, ok bool) {
+func conjuncts(exprs []clause.Expression) (required []clause.Expression, ok bool) {
 	for _, expr := range exprs {
 		text := ""
 		switch e := expr.(type) {
@@ -140,7 +65,7 @@ func (p *Plan) conjuncts(exprs []clause.Expression) (required []clause.Expressio
 			}
 			continue
 		case clause.AndConditions:
-			inner, ok := p.conjuncts(e.Exprs)
+			inner, ok := conjuncts(e.Exprs)
 			if !ok && len(e.Exprs) == 1 { // it has no brackets
 				return nil, false
 			}
@@ -150,7 +75,7 @@ func (p *Plan) conjuncts(exprs []clause.Expression) (required []clause.Expressio
 				return nil, false
 			}
 		case clause.NotConditions:
-			if _, ok := p.conjuncts(e.Exprs); !ok {
+			if _, ok := conjuncts(e.Exprs); !ok {
 				return nil, false
 			}
 		case clause.Expr:
@@ -161,7 +86,7 @@ func (p *Plan) conjuncts(exprs []clause.Expression) (required []clause.Expressio
 		default:
 			return nil, false
 		}
-		if p.hasText = true; mayWiden.MatchString(text) {
+		if mayWiden.MatchString(text) {
 			return nil, false
 		}
 	}
@@ -250,10 +175,13 @@ func (p *Plan) trustedKey(column clause.Column) int {
 
 // presumeFromRecords takes the records' word for the named fields if they have
 // them all. Save writes every field, so its zeros count.
-func (p *Plan) presumeFromRecords(kind Kind) {
-	whole := kind == Update && slices.Contains(p.stmt.Selects, "*") && reflect.TypeOf(p.stmt.Dest) == reflect.TypeOf(p.stmt.Model)
+func (p *Plan) presumeFromRecords() {
+	whole := p.kind == Update && slices.Contains(p.stmt.Selects, "*") && reflect.TypeOf(p.stmt.Dest) == reflect.TypeOf(p.stmt.Model)
 	rows, err := p.model.rowsOf(p.stmt.Context, p.stmt.Model, always)
-	if err == nil && (whole || !slices.ContainsFunc(rows, func(row Row) bool { return !row.has(p.model.named) })) {
+	if err == nil && len(p.model.keys) > 0 && !slices.ContainsFunc(rows, func(row Row) bool {
+		hasKey := slices.ContainsFunc(p.model.keys, func(i int) bool { return row[i].set })
+		return !hasKey || (!whole && !row.has(p.model.named))
+	}) {
 		p.Presumed = rows
 	}
 }

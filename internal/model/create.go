@@ -1,6 +1,7 @@
 package model
 
 import (
+	"fmt"
 	"maps"
 	"reflect"
 	"slices"
@@ -13,9 +14,19 @@ import (
 // because it changes the records.
 func (p *Plan) planCreate() error {
 	if insert, ok := p.stmt.Clauses["INSERT"].Expression.(clause.Insert); ok && strings.Contains(strings.ToUpper(insert.Modifier), "REPLACE") {
-		return p.unsupported("INSERT OR REPLACE", "use clause.OnConflict")
+		return p.unsupported("with OR REPLACE", "use clause.OnConflict")
 	}
-	allowed := p.selection(true, false)
+	updates := IsUpsert(p.stmt)
+	upsert, ok := p.stmt.Clauses["ON CONFLICT"].Expression.(clause.OnConflict)
+	if updates && !ok {
+		return p.unsupported("with a hand-built ON CONFLICT", "use clause.OnConflict")
+	}
+	var target []int
+	var unique [][]int
+	if updates {
+		target, unique = p.trackConflictKeys(upsert)
+	}
+	allowed := selectionOf(p.stmt, true, false)
 	var given []map[int]any // by field, what each row sends
 	switch dest := reflect.Indirect(reflect.ValueOf(p.stmt.Dest)).Interface().(type) {
 	case map[string]any:
@@ -27,7 +38,7 @@ func (p *Plan) planCreate() error {
 	default:
 		records := p.model.records(reflect.ValueOf(p.stmt.Dest))
 		if v := p.stmt.ReflectValue; len(records) == 0 && (v.Kind() == reflect.Struct || (v.Kind() == reflect.Slice && v.Len() > 0)) {
-			return p.unsupported("a Create from another type", "create the model itself or a map")
+			return p.unsupported("from another type", "create the model itself or a map")
 		}
 		for _, record := range records {
 			given = append(given, p.structColumns(record, allowed))
@@ -47,8 +58,8 @@ func (p *Plan) planCreate() error {
 		}
 		p.inserted = append(p.inserted, row)
 	}
-	if c, ok := p.stmt.Clauses["ON CONFLICT"]; ok {
-		return p.planUpsert(c, sent)
+	if updates {
+		return p.planUpsert(upsert, target, unique, sent)
 	}
 	return nil
 }
@@ -94,10 +105,16 @@ func (p *Plan) insertedRow(columns map[int]any, sent map[int]bool) (Row, error) 
 			if !sent[i] { // else it is the NULL of a map that lacks the column
 				given = f.DefaultValueInterface
 			}
-		case named && !f.PrimaryKey && !f.AutoIncrement && !p.provisional && !strings.EqualFold(f.DefaultValue, "null"):
-			return nil, f.unknown("is left to the database's default")
+		case !named || f.PrimaryKey || f.AutoIncrement || strings.EqualFold(f.DefaultValue, "null"):
+		case p.provisional:
+			p.Incomplete = true
+		default:
+			return nil, p.inStatement(f.unknown("is left to the database's default"))
 		}
-		v, err := p.assigned(f, given)
+		if named && p.provisional && (ok || f.generated()) && isZero(given) && p.model.MayChange(p.stmt, Create) && !f.AutoIncrement {
+			p.Incomplete = true // also a NULL, or a key with a default, may be set by a hook
+		}
+		v, err := p.assigned(i, given)
 		if err != nil && named {
 			return nil, err
 		}
@@ -108,9 +125,26 @@ func (p *Plan) insertedRow(columns map[int]any, sent map[int]bool) (Row, error) 
 
 // assigned is the value that a statement writes to a field. A zero that a hook may
 // yet replace is not locked until the hook has run.
-func (p *Plan) assigned(f field, given any) (value, error) {
-	if p.provisional && given != nil && reflect.ValueOf(given).IsZero() {
+func (p *Plan) assigned(i int, given any) (value, error) {
+	v, err := p.value(p.model.fields[i], given)
+	if p.provisional && isZero(given) && slices.Contains(p.model.named, i) && (err != nil || v.set) {
+		p.Incomplete = true
 		return value{}, nil
 	}
-	return f.value(given)
+	return v, err
+}
+
+func isZero(given any) bool { return given == nil || reflect.ValueOf(given).IsZero() }
+
+func (p *Plan) value(f field, given any) (value, error) {
+	v, err := f.value(given)
+	return v, p.inStatement(err)
+}
+
+// inStatement adds the statement's form to a field's error.
+func (p *Plan) inStatement(err error) error {
+	if err == nil {
+		return nil
+	}
+	return fmt.Errorf("%s of %s: %w", p.kind, p.model.schema.Name, err)
 }

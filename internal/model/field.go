@@ -1,7 +1,6 @@
 package model
 
 import (
-	"context"
 	"database/sql"
 	"database/sql/driver"
 	"errors"
@@ -9,6 +8,7 @@ import (
 	"reflect"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"time"
 
 	"gorm.io/gorm"
@@ -18,33 +18,6 @@ import (
 	"github.com/gorm-applock/applock/internal/lock"
 )
 
-// Row holds a value for each of a Model's fields.
-type Row []value
-
-// value is one column of a row. The zero value yields no name: it is NULL, or
-// not known yet.
-type value struct {
-	set     bool
-	raw     any // of the field's own type
-	segment string
-}
-
-// text is the same for rows that spell these fields alike.
-func (r Row) text(fields []int) string {
-	var text strings.Builder
-	for _, i := range fields {
-		if r[i].set {
-			text.WriteString("=" + r[i].segment)
-		}
-		text.WriteByte(':')
-	}
-	return text.String()
-}
-
-func (r Row) has(fields []int) bool {
-	return !slices.ContainsFunc(fields, func(i int) bool { return !r[i].set })
-}
-
 type field struct {
 	*schema.Field
 	// unnameable says why a template cannot use the field.
@@ -53,6 +26,8 @@ type field struct {
 	// trusted: an integer or UUID key has one spelling, so a statement's own value
 	// names the stored row.
 	trusted bool
+	// asText is set once its column is known to need that; see engine.TextReader.
+	asText *atomic.Pointer[string]
 }
 
 func newField(f *schema.Field) field {
@@ -61,7 +36,7 @@ func newField(f *schema.Field) field {
 	_, isValuer := zero.Interface().(driver.Valuer)
 	_, isExpression := zero.Interface().(gorm.Valuer)
 	_, plainErr := lock.Segment(zero.Interface())
-	tracked := field{Field: f, integer: !isValuer && (zero.Elem().CanInt() || zero.Elem().CanUint())}
+	tracked := field{Field: f, integer: !isValuer && (zero.Elem().CanInt() || zero.Elem().CanUint()), asText: new(atomic.Pointer[string])}
 	switch {
 	case f.Serializer != nil || isExpression || (!isValuer && plainErr != nil) ||
 		slices.Contains([]schema.DataType{schema.Bool, schema.Float, schema.Time}, f.GORMDataType):
@@ -74,13 +49,29 @@ func newField(f *schema.Field) field {
 	return tracked
 }
 
+// textFormat is how to select the field's column.
+func (f field) textFormat() string {
+	if format := f.asText.Load(); format != nil {
+		return *format
+	}
+	return "%s"
+}
+
+// scanTarget is where to read the field's column. Only GORM can read one with a serializer.
+func (f field) scanTarget() any {
+	if f.Serializer != nil || (f.unnameable != nil && !f.PrimaryKey) {
+		return new(any)
+	}
+	return reflect.New(reflect.PointerTo(f.IndirectFieldType)).Interface()
+}
+
 // value turns what a statement gives for the field into what the table will hold.
 func (f field) value(given any) (value, error) {
 	if isSQL(given) {
 		return value{}, f.unknown("is set by an SQL expression")
 	}
 	v := reflect.ValueOf(given)
-	for v.Kind() == reflect.Pointer {
+	for v.Kind() == reflect.Pointer || v.Kind() == reflect.Interface {
 		v = v.Elem()
 	}
 	if !v.IsValid() || (v.Kind() == reflect.Slice && v.IsNil()) {
@@ -89,14 +80,14 @@ func (f field) value(given any) (value, error) {
 	given = v.Interface()
 	if f.unnameable != nil {
 		if t, ok := given.(time.Time); ok {
-			return value{set: true, raw: t, segment: t.UTC().String()}, nil
+			return value{set: true, raw: t, id: t.UTC().String()}, nil
 		}
-		return value{set: true, raw: given, segment: fmt.Sprint(given)}, nil
+		return value{set: true, raw: parameter(given), id: fmt.Sprint(given)}, nil
 	}
 	if v.Type() != f.IndirectFieldType {
 		converted, err := f.convert(given)
 		if err != nil {
-			return value{}, f.unknown(fmt.Sprintf("is a %s but is given a %T", f.IndirectFieldType, given))
+			return value{}, f.unknown(fmt.Sprintf("is given a %T, which is no %s", given, f.IndirectFieldType))
 		}
 		given = converted
 	}
@@ -106,10 +97,17 @@ func (f field) value(given any) (value, error) {
 	} else if err != nil {
 		return value{}, fmt.Errorf("%w: field %s of model %s: %w", lock.ErrInvalid, f.Name, f.Schema.Name, err)
 	}
-	if strings.EqualFold(string(f.DataType), "uuid") {
-		segment = strings.ToLower(segment) // as the column will give it back
+	known := value{set: true, raw: parameter(given), segment: segment, id: segment}
+	if strings.EqualFold(string(f.DataType), "uuid") || strings.EqualFold(string(f.DataType), "uniqueidentifier") {
+		known.segment = strings.ToLower(segment) // as the column will give it back
+		known.id = known.segment
+	} else if !f.integer {
+		sent, _ := driver.DefaultParameterConverter.ConvertValue(known.raw)
+		if text, ok := sent.(string); ok && lock.Text(text) == segment {
+			known.id = text
+		}
 	}
-	return value{set: true, raw: parameter(given), segment: segment}, nil
+	return known, nil
 }
 
 // parameter points to a value whose Value method needs a pointer.
@@ -125,7 +123,7 @@ func parameter(v any) any {
 
 func isSQL(given any) bool {
 	switch given.(type) {
-	case clause.Expression, clause.Column, gorm.Valuer, *gorm.DB:
+	case clause.Expression, clause.Column, gorm.Valuer, *gorm.DB, []any:
 		return true
 	default:
 		return false
@@ -177,61 +175,4 @@ func (f field) unknown(reason string) error {
 // generated reports whether the database fills the field when it is left zero.
 func (f field) generated() bool {
 	return f.HasDefaultValue && f.DefaultValueInterface == nil
-}
-
-// rowOf reads a struct. A zero field is left unset if skipZero says so.
-func (m *Model) rowOf(ctx context.Context, record reflect.Value, skipZero func(field) bool) (Row, error) {
-	row := make(Row, len(m.fields))
-	for i, f := range m.fields {
-		given, zero := f.ValueOf(ctx, record)
-		if zero && skipZero(f) {
-			continue
-		}
-		var err error
-		if row[i], err = f.value(given); err != nil {
-			return nil, err
-		}
-	}
-	return row, nil
-}
-
-func always(field) bool { return true }
-
-func (m *Model) records(v reflect.Value) []reflect.Value { return Records(v, m.schema.ModelType) }
-
-// Records lists the structs of a type in v, which may be one or a slice.
-func Records(v reflect.Value, of reflect.Type) []reflect.Value {
-	for v.Kind() == reflect.Pointer || v.Kind() == reflect.Interface {
-		v = v.Elem()
-	}
-	var found []reflect.Value
-	switch v.Kind() {
-	case reflect.Struct:
-		if v.Type() == of {
-			found = append(found, v)
-		}
-	case reflect.Slice, reflect.Array:
-		for i := range v.Len() {
-			found = append(found, Records(v.Index(i), of)...)
-		}
-	}
-	return found
-}
-
-// RowsOf reads the struct or slice in record as it stands. A zero key counts as
-// yet to be generated.
-func (m *Model) RowsOf(ctx context.Context, record any) ([]Row, error) {
-	return m.rowsOf(ctx, record, func(f field) bool { return f.PrimaryKey && (f.generated() || len(m.keys) == 1) })
-}
-
-func (m *Model) rowsOf(ctx context.Context, record any, skipZero func(field) bool) ([]Row, error) {
-	var rows []Row
-	for _, r := range m.records(reflect.ValueOf(record)) {
-		row, err := m.rowOf(ctx, r, skipZero)
-		if err != nil {
-			return nil, err
-		}
-		rows = append(rows, row)
-	}
-	return rows, nil
 }

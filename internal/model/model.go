@@ -7,7 +7,9 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"sync"
 
+	"gorm.io/gorm/clause"
 	"gorm.io/gorm/schema"
 
 	"github.com/gorm-applock/applock/internal/lock"
@@ -27,15 +29,18 @@ type Model struct {
 	// fields are the columns of a Row: the primary key, then the templates' others.
 	fields []field
 	// These index fields.
-	keys     []int // the primary key
-	named    []int // what the templates use
-	identity []int // what picks out a row that was read
-	all      []int // identity and named
+	keys  []int // the primary key
+	named []int // what the templates use
+
+	unique *uniqueKeys
 }
 
 type template struct {
+	text     string
 	segments []segment
-	mode     lock.Mode
+	// fields are those of the segments.
+	fields []int
+	mode   lock.Mode
 }
 
 // segment is a literal, or the field at an index.
@@ -48,7 +53,7 @@ const noField = -1
 
 // Parse checks templates against their schema.
 func Parse(s *schema.Schema, templates []Template) (*Model, error) {
-	m := &Model{schema: s}
+	m := &Model{schema: s, unique: &uniqueKeys{tagged: sync.OnceValue(func() [][]*schema.Field { return taggedKeys(s) })}}
 	for _, f := range s.PrimaryFields {
 		m.keys = append(m.keys, m.track(f))
 	}
@@ -58,12 +63,6 @@ func Parse(s *schema.Schema, templates []Template) (*Model, error) {
 			return nil, fmt.Errorf("%w: template %q of model %s: %w", lock.ErrInvalid, t.Name, s.Name, err)
 		}
 		m.templates = append(m.templates, parsed)
-	}
-	// A key such as a time may not survive a round trip, so it picks out no row.
-	m.identity = slices.DeleteFunc(slices.Clone(m.keys), func(i int) bool { return m.fields[i].unnameable != nil })
-	m.all = slices.Compact(slices.Sorted(slices.Values(slices.Concat(m.identity, m.named))))
-	if len(m.keys) == 0 || len(m.identity) < len(m.keys) {
-		m.identity = m.all
 	}
 	return m, nil
 }
@@ -75,7 +74,7 @@ func (m *Model) parse(t Template) (template, error) {
 	if err := lock.CheckName(t.Name); err != nil {
 		return template{}, errors.New(strings.TrimPrefix(err.Error(), lock.ErrInvalid.Error()+": "))
 	}
-	parsed := template{mode: t.Mode}
+	parsed := template{text: t.Name, mode: t.Mode}
 	for text := range strings.SplitSeq(t.Name, ":") {
 		if !strings.ContainsAny(text, "{}") {
 			parsed.segments = append(parsed.segments, segment{literal: lock.Text(text), field: noField})
@@ -97,7 +96,7 @@ func (m *Model) parse(t Template) (template, error) {
 		if !slices.Contains(m.named, i) {
 			m.named = append(m.named, i)
 		}
-		parsed.segments = append(parsed.segments, segment{field: i})
+		parsed.segments, parsed.fields = append(parsed.segments, segment{field: i}), append(parsed.fields, i)
 	}
 	return parsed, nil
 }
@@ -134,14 +133,46 @@ func (m *Model) track(f *schema.Field) int {
 	return len(m.fields) - 1
 }
 
-// column finds a tracked field as the database would: whatever its case, quotes or
-// table.
+// column finds a tracked field as the database would.
 func (m *Model) column(name string) int {
-	if _, exact := m.schema.FieldsByDBName[name]; exact {
-		return slices.IndexFunc(m.fields, func(f field) bool { return f.DBName == name })
+	f := m.fieldOfColumn(name)
+	return slices.IndexFunc(m.fields, func(tracked field) bool { return f != nil && tracked.DBName == f.DBName })
+}
+
+// fieldOfColumn finds a field whatever the column's case, quotes or table.
+func (m *Model) fieldOfColumn(name string) *schema.Field {
+	if f, exact := m.schema.FieldsByDBName[name]; exact {
+		return f
 	}
 	name = strings.Trim(name[strings.LastIndexByte(name, '.')+1:], "`\"[] ")
-	return slices.IndexFunc(m.fields, func(f field) bool { return strings.EqualFold(f.DBName, name) })
+	if i := slices.IndexFunc(m.schema.DBNames, func(column string) bool { return strings.EqualFold(column, name) }); i >= 0 {
+		return m.schema.FieldsByDBName[m.schema.DBNames[i]]
+	}
+	return nil
+}
+
+// FirstTemplate is the text of the first template.
+func (m *Model) FirstTemplate() string { return m.templates[0].text }
+
+// all indexes every field.
+func (m *Model) all() []int {
+	all := make([]int, len(m.fields))
+	for i := range all {
+		all[i] = i
+	}
+	return all
+}
+
+func (m *Model) qualified(field int) clause.Column {
+	return clause.Column{Table: clause.CurrentTable, Name: m.fields[field].DBName}
+}
+
+func (m *Model) namesAreTrusted() bool {
+	return !slices.ContainsFunc(m.named, func(i int) bool { return !m.fields[i].trusted })
+}
+
+func (m *Model) keysAreNameable() bool {
+	return len(m.keys) > 0 && !slices.ContainsFunc(m.keys, func(i int) bool { return m.fields[i].unnameable != nil })
 }
 
 // appendLocks adds the names that row yields.

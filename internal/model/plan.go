@@ -3,10 +3,11 @@ package model
 import (
 	"fmt"
 	"slices"
+	"strings"
 
 	"gorm.io/gorm"
-	"gorm.io/gorm/clause"
 
+	"github.com/gorm-applock/applock/internal/gormx"
 	"github.com/gorm-applock/applock/internal/lock"
 )
 
@@ -18,48 +19,110 @@ const (
 	Create Kind = iota
 	Update
 	Delete
+	// Read is a query with clause.Locking.
+	Read
 	// Exec has no model, and takes only the locks of its scopes.
 	Exec
 )
+
+func (k Kind) String() string {
+	return [...]string{"create", "update", "delete", "locking read", "Exec"}[k]
+}
 
 // Plan says which rows a statement touches, and what it does to them.
 type Plan struct {
 	model *Model
 	stmt  *gorm.Statement
-	// provisional: hooks or belongs-to saves have yet to run and may fill zero fields.
+	kind  Kind
+	// provisional: hooks or other callbacks have yet to run and may fill zero fields.
 	provisional bool
 
 	inserted []Row
 	// after gives what a stored row may become. It is nil if no name changes.
 	after func(before Row) []Row
-	// where selects the stored rows that are touched. It is nil if none matter.
-	where *clause.Clause
-	// hasText: where holds SQL text, so nothing proves what it leaves out.
-	hasText bool
-	upsert  bool
+	// The stored rows that matter, if any, are those that the clauses of query select, or else
+	// those in byKey.
+	query *gorm.Statement
+	byKey []keyedRows
+	// trusted: Presumed gives the names without a look at the table.
 	trusted bool
+	upsert  bool
+	// uniqueKeys are all those on which an upsert may meet a row, but the primary key.
+	uniqueKeys [][]int
+	// otherKey: the upsert names a key whose fields are not known.
+	otherKey bool
+	// postponed: all names are taken right before the SQL.
+	postponed bool
 
 	// Presumed is what the statement itself says of the stored rows. It is nil if
 	// that is too little to name them.
 	Presumed []Row
+	// Incomplete says that a field of a name is zero, and may yet be set.
+	Incomplete bool
 }
 
-// Plan reads a statement before its hooks, if early, or just before its SQL.
-func (m *Model) Plan(stmt *gorm.Statement, kind Kind, early bool) (*Plan, error) {
-	p := &Plan{model: m, stmt: stmt, provisional: early && m.MayChange(stmt, kind)}
-	if len(m.named) == 0 {
+// keyedRows picks out stored rows by the values of some fields.
+type keyedRows struct {
+	fields []int
+	rows   []Row
+}
+
+// PlanEarly reads a write before its hooks. What it finds is a guess.
+func (m *Model) PlanEarly(stmt *gorm.Statement, kind Kind) (*Plan, error) {
+	mayChange := m.MayChange(stmt, kind)
+	p := &Plan{model: m, stmt: stmt, kind: kind, provisional: mayChange || kind == Create}
+	if !m.HasFields() {
 		return p, nil
 	}
-	if stmt.SQL.Len() > 0 {
-		return nil, p.unsupported("a write built with Raw", "use Exec with a Lock scope")
+	if err := m.CheckForm(stmt, kind); err != nil {
+		return nil, err
+	}
+	switch kind {
+	case Create:
+		if err := p.planCreate(); err != nil || !p.Incomplete || mayChange {
+			return p, err
+		}
+		// Only another plugin can set the field. With no hook to wait for, one request will do.
+		return &Plan{model: m, stmt: stmt, kind: kind, postponed: true, Incomplete: true}, nil
+	case Update:
+		p.planConditions(gormx.PreviewUpdate(stmt))
+		return p, p.planAssignments()
+	default:
+		p.planConditions(gormx.PreviewDelete(stmt))
+		return p, nil
+	}
+}
+
+// Plan reads a create right before its SQL, and any other statement as its WHERE is built.
+func (m *Model) Plan(stmt *gorm.Statement, kind Kind) (*Plan, error) {
+	p := &Plan{model: m, stmt: stmt, kind: kind}
+	if !m.HasFields() {
+		return p, nil
 	}
 	if kind == Create {
+		if !stmt.Unscoped {
+			for _, c := range m.schema.CreateClauses { // they may set a field
+				stmt.AddClause(c)
+			}
+		}
 		return p, p.planCreate()
 	}
-	if err := p.planConditions(kind); err != nil || kind == Delete {
-		return p, err
+	p.planConditions(stmt)
+	if _, assigns := stmt.Clauses["SET"]; assigns && kind != Read { // as a soft delete does
+		return p, p.planAssignments()
 	}
-	return p, p.planAssignments()
+	return p, nil
+}
+
+// HasFields reports whether the names depend on the rows.
+func (m *Model) HasFields() bool { return len(m.named) > 0 }
+
+// CheckForm refuses a write whose SQL is not built from its clauses.
+func (m *Model) CheckForm(stmt *gorm.Statement, kind Kind) error {
+	if stmt.SQL.Len() > 0 && m.HasFields() {
+		return (&Plan{model: m, kind: kind}).unsupported("built with Raw", "use Exec with a Lock scope")
+	}
+	return nil
 }
 
 // MayChange reports whether hooks or belongs-to saves run before the statement's SQL.
@@ -70,7 +133,15 @@ func (m *Model) MayChange(stmt *gorm.Statement, kind Kind) bool {
 }
 
 // NeedsRead reports whether the names depend on what the table holds.
-func (p *Plan) NeedsRead() bool { return p.where != nil && !p.trusted }
+func (p *Plan) NeedsRead() bool { return (p.query != nil || len(p.byKey) > 0) && !p.trusted }
+
+// Distrust has the rows checked even if their keys alone give the names.
+func (p *Plan) Distrust() { p.trusted = false }
+
+// Postponed returns a plan with no names, for a statement whose rows cannot be found yet.
+func (p *Plan) Postponed() *Plan {
+	return &Plan{model: p.model, stmt: p.stmt, kind: p.kind, postponed: true}
+}
 
 // NamesAreCertain reports whether Presumed gives the names even though the rows are to be read.
 func (p *Plan) NamesAreCertain() bool { return p.Presumed != nil && p.model.namesAreTrusted() }
@@ -82,13 +153,16 @@ func (p *Plan) Guards(rows []Row) bool {
 	})
 }
 
-// Upsert reports whether the statement inserts rows or else updates them.
-func (p *Plan) Upsert() bool { return p.upsert }
+// ByCondition reports whether the rows are picked by the statement's WHERE, and not by their keys.
+func (p *Plan) ByCondition() bool { return p.query != nil }
 
 // Locks returns the names of the statement, given the stored rows that it touches.
 // They are sorted and have no principal.
 func (p *Plan) Locks(stored []Row) []lock.Lock {
 	m := p.model
+	if p.postponed {
+		return nil
+	}
 	locks := m.appendLocks(nil, make(Row, len(m.fields))) // the templates with no fields
 	for _, row := range p.inserted {
 		locks = m.appendLocks(locks, row)
@@ -104,19 +178,14 @@ func (p *Plan) Locks(stored []Row) []lock.Lock {
 	return lock.Normalize(locks)
 }
 
-func (p *Plan) unsupported(what, instead string) error {
-	return fmt.Errorf("%w: the lock names of model %s cannot be worked out for %s; %s, or lock with WithAppLocks and write under SkipModelLocks",
-		lock.ErrUnsupported, p.model.schema.Name, what, instead)
-}
-
-// LocksOfSaved returns the names that are already known of the related records, of m's model, if
-// stmt saves that relation.
-func (m *Model) LocksOfSaved(stmt *gorm.Statement, kind Kind, relation string, related any) []lock.Lock {
-	if !(&Plan{stmt: stmt}).selection(kind == Create, kind == Update).allows(relation) {
-		return nil
+// unsupported refuses the statement. how goes on from "a create" or the like.
+func (p *Plan) unsupported(how, instead string) error {
+	var fields []string
+	for _, i := range p.model.named {
+		fields = append(fields, p.model.fields[i].Name)
 	}
-	rows, _ := m.rowsOf(stmt.Context, related, always) // their own save reports an error
-	return m.Locks(rows)
+	return fmt.Errorf("%w: model %s is locked by %s, which cannot be known for this %s %s; %s, or lock with WithAppLocks and write under SkipModelLocks",
+		lock.ErrUnsupported, p.model.schema.Name, strings.Join(fields, ", "), p.kind, how, instead)
 }
 
 // selection says whether Select and Omit let a column through.
@@ -125,8 +194,8 @@ type selection struct {
 	restricted bool
 }
 
-func (p *Plan) selection(creating, updating bool) selection {
-	columns, restricted := p.stmt.SelectAndOmitColumns(creating, updating)
+func selectionOf(stmt *gorm.Statement, creating, updating bool) selection {
+	columns, restricted := stmt.SelectAndOmitColumns(creating, updating)
 	return selection{columns, restricted}
 }
 

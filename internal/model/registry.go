@@ -9,6 +9,7 @@ import (
 	"gorm.io/gorm"
 	"gorm.io/gorm/schema"
 
+	"github.com/gorm-applock/applock/internal/gormx"
 	"github.com/gorm-applock/applock/internal/lock"
 )
 
@@ -26,8 +27,12 @@ type Declaration struct {
 	Model *Model
 	Err   error
 	// parents are its belongs-to and many-to-many relations to models with locks.
-	parents []*schema.Relationship
+	parents  []*schema.Relationship
+	children []childReference
 }
+
+// UsesNewKeys reports whether the model's generated keys can be part of a name.
+func (d Declaration) UsesNewKeys() bool { return d.Model != nil || len(d.children) > 0 }
 
 // Of returns a schema's declaration.
 func (r *Registry) Of(s *schema.Schema) Declaration {
@@ -36,7 +41,7 @@ func (r *Registry) Of(s *schema.Schema) Declaration {
 		known, _ = r.known.LoadOrStore(s, sync.OnceValue(func() Declaration {
 			m, err := r.parse(s)
 			parents := slices.Concat(s.Relationships.BelongsTo, s.Relationships.Many2Many)
-			return Declaration{m, err, slices.DeleteFunc(parents, func(r *schema.Relationship) bool { return !declares(r.FieldSchema) })}
+			return Declaration{m, err, slices.DeleteFunc(parents, func(r *schema.Relationship) bool { return !declares(r.FieldSchema) }), childReferences(s)}
 		}))
 	}
 	return known.(func() Declaration)()
@@ -79,7 +84,7 @@ func (r *Registry) parse(s *schema.Schema) (*Model, error) {
 // ParentLocks are the names of the associated records that a create or update will save. Each
 // such save locks for itself, but in the order of the fields; asking for them with the
 // statement's own names keeps the order of the names.
-func (r *Registry) ParentLocks(stmt *gorm.Statement, kind Kind, d Declaration) (locks []lock.Lock) {
+func (r *Registry) ParentLocks(stmt *gorm.Statement, kind Kind, d Declaration, skip func(*schema.Schema) bool) (locks []lock.Lock) {
 	if len(d.parents) == 0 || kind == Delete {
 		return nil
 	}
@@ -87,11 +92,12 @@ func (r *Registry) ParentLocks(stmt *gorm.Statement, kind Kind, d Declaration) (
 	if kind == Update {
 		owner = stmt.Model
 	}
-	for _, record := range Records(reflect.ValueOf(owner), stmt.Schema.ModelType) {
+	for _, record := range gormx.Records(reflect.ValueOf(owner), stmt.Schema.ModelType) {
 		for _, relation := range d.parents {
 			related, zero := relation.Field.ValueOf(stmt.Context, record)
-			if m := r.Of(relation.FieldSchema).Model; !zero && m != nil {
-				locks = append(locks, m.LocksOfSaved(stmt, kind, relation.Name, related)...)
+			if m := r.Of(relation.FieldSchema).Model; !zero && m != nil && !skip(m.schema) && selectionOf(stmt, kind == Create, kind == Update).allows(relation.Name) {
+				rows, _ := m.rowsOf(stmt.Context, related, always) // their own save reports an error
+				locks = append(locks, m.Locks(rows)...)
 			}
 		}
 	}

@@ -6,8 +6,11 @@ import (
 	"slices"
 
 	"gorm.io/gorm"
+	"gorm.io/gorm/clause"
 	"gorm.io/gorm/schema"
 
+	"github.com/gorm-applock/applock/internal/engine"
+	"github.com/gorm-applock/applock/internal/gormx"
 	"github.com/gorm-applock/applock/internal/lock"
 )
 
@@ -22,7 +25,7 @@ type Reload struct {
 
 // PlanReload plans for record, a pointer to a struct or a slice, on stmt's table.
 func (m *Model) PlanReload(stmt *gorm.Statement, record any) (*Reload, error) {
-	r := &Reload{Plan: &Plan{model: m, stmt: stmt}, targets: m.records(reflect.ValueOf(record))}
+	r := &Reload{Plan: &Plan{model: m, stmt: stmt, kind: Read}, targets: m.records(reflect.ValueOf(record))}
 	v := reflect.Indirect(reflect.ValueOf(record))
 	if len(r.targets) == 0 || !v.CanAddr() || (v.Kind() == reflect.Slice && v.Len() != len(r.targets)) {
 		return nil, fmt.Errorf("%w: WithRecordLock needs a pointer to a record, or to a slice of one or more; got %T", lock.ErrInvalid, record)
@@ -39,7 +42,7 @@ func (m *Model) PlanReload(stmt *gorm.Statement, record any) (*Reload, error) {
 			return nil, fmt.Errorf("%w: WithRecordLock on model %s: %w", lock.ErrInvalid, m.schema.Name, gorm.ErrPrimaryKeyRequired)
 		}
 	}
-	r.where = whereOf(m.matching(m.keys, r.keys))
+	r.byKey = []keyedRows{{m.keys, r.keys}}
 	if r.trusted = m.namesAreTrusted(); r.trusted {
 		r.Presumed = r.keys
 	} else if !slices.ContainsFunc(r.passed, func(row Row) bool { return !row.has(m.named) }) {
@@ -48,18 +51,15 @@ func (m *Model) PlanReload(stmt *gorm.Statement, record any) (*Reload, error) {
 	return r, nil
 }
 
-// Distrust has the rows checked even if their keys alone give the names.
-func (r *Reload) Distrust() { r.trusted = false }
-
 // Into overwrites the records with what db finds, all or none. The names of the
 // stored rows are held.
-func (r *Reload) Into(db *gorm.DB, stored []Row) error {
+func (r *Reload) Into(e engine.Engine, db *gorm.DB, stored []Row) error {
 	m := r.model
 	locked := map[string]Row{}
 	for _, row := range stored {
 		locked[row.text(m.keys)] = row
 	}
-	found, err := r.find(db, r.keys)
+	found, err := r.find(e, db, r.keys)
 	if err != nil {
 		return err
 	}
@@ -68,7 +68,7 @@ func (r *Reload) Into(db *gorm.DB, stored []Row) error {
 		key := wanted.text(m.keys)
 		if _, ok := found[key]; !ok {
 			// The collation may have matched another spelling of the key.
-			one, err := r.find(db, []Row{wanted})
+			one, err := r.find(e, db, []Row{wanted})
 			if err != nil {
 				return err
 			}
@@ -77,7 +77,7 @@ func (r *Reload) Into(db *gorm.DB, stored []Row) error {
 			}
 		}
 		row, isLocked := locked[key]
-		if fresh[n] = found[key]; !fresh[n].IsValid() || !isLocked {
+		if fresh[n] = found[key]; !fresh[n].IsValid() || (!isLocked && !r.trusted) {
 			return gorm.ErrRecordNotFound
 		}
 		for _, i := range m.named {
@@ -93,12 +93,10 @@ func (r *Reload) Into(db *gorm.DB, stored []Row) error {
 }
 
 // find loads the rows with these keys, by the text of their stored key.
-func (r *Reload) find(db *gorm.DB, keys []Row) (map[string]reflect.Value, error) {
+func (r *Reload) find(e engine.Engine, db *gorm.DB, keys []Row) (map[string]reflect.Value, error) {
 	m := r.model
-	records := reflect.New(reflect.SliceOf(m.schema.ModelType))
-	query := db.Model(records.Interface())
-	narrow(query.Statement, m.matching(m.keys, keys))
-	if err := query.Find(records.Interface()).Error; err != nil {
+	records, err := m.find(e, db, keys, reflect.SliceOf(m.schema.ModelType))
+	if err != nil {
 		return nil, err
 	}
 	found := map[string]reflect.Value{}
@@ -113,4 +111,22 @@ func (r *Reload) find(db *gorm.DB, keys []Row) (map[string]reflect.Value, error)
 		found[row.text(m.keys)] = record
 	}
 	return found, nil
+}
+
+// find returns a slice of that type with the rows that have these keys and match db's conditions.
+func (m *Model) find(e engine.Engine, db *gorm.DB, keys []Row, sliceType reflect.Type) (reflect.Value, error) {
+	all := reflect.MakeSlice(sliceType, 0, len(keys))
+	for rows := range slices.Chunk(keys, e.MaxValues()/len(m.keys)) {
+		records := reflect.New(sliceType)
+		query := db.Model(records.Interface())
+		stmt := query.Statement
+		matching := m.match(e, stmt, stmt.Table, keyedRows{m.keys, rows})
+		undo := gormx.OnWhere(stmt, true, func(where clause.Clause) clause.Clause { return Narrow(where, matching, true) })
+		err := query.Find(records.Interface()).Error
+		if undo(); err != nil {
+			return all, err
+		}
+		all = reflect.AppendSlice(all, records.Elem())
+	}
+	return all, nil
 }

@@ -8,8 +8,8 @@ import (
 	"gorm.io/gorm/clause"
 )
 
-// planAssignments follows callbacks.ConvertToAssignments, which cannot be called
-// here because it changes the model that hooks compare with.
+// planAssignments reads the statement's SET. Before GORM has built that, it follows
+// callbacks.ConvertToAssignments, which would change the model that hooks compare with.
 func (p *Plan) planAssignments() error {
 	given, err := p.assignments()
 	if err != nil {
@@ -18,7 +18,7 @@ func (p *Plan) planAssignments() error {
 	changes := map[int]value{}
 	for i, v := range given {
 		if slices.Contains(p.model.named, i) {
-			if changes[i], err = p.assigned(p.model.fields[i], v); err != nil {
+			if changes[i], err = p.assigned(i, v); err != nil {
 				return err
 			}
 		}
@@ -36,7 +36,7 @@ func (p *Plan) assignments() (map[int]any, error) {
 	if c, ok := stmt.Clauses["SET"]; ok {
 		set, ok := c.Expression.(clause.Set)
 		if !ok {
-			return nil, p.unsupported("a hand-built SET", "use clause.Set or Updates")
+			return nil, p.unsupported("with a hand-built SET", "use clause.Set or Updates")
 		}
 		for _, assignment := range set {
 			given[m.column(assignment.Column.Name)] = assignment.Value
@@ -44,10 +44,13 @@ func (p *Plan) assignments() (map[int]any, error) {
 		return given, nil
 	}
 
-	allowed, dest := p.selection(false, true), stmt.Dest
+	allowed, dest := selectionOf(stmt, false, true), stmt.Dest
 	values := reflect.ValueOf(dest)
 	for values.Kind() == reflect.Pointer {
 		values = values.Elem()
+	}
+	if !values.IsValid() {
+		return nil, nil // GORM refuses it
 	}
 	if byName, ok := values.Interface().(map[string]any); ok {
 		return p.mapColumns(byName, allowed), nil

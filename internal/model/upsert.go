@@ -2,88 +2,132 @@ package model
 
 import (
 	"slices"
+	"strconv"
 	"strings"
 
+	"gorm.io/gorm"
 	"gorm.io/gorm/clause"
 )
 
-// planUpsert adds the stored rows that a Create updates on a conflict. sent holds
-// the fields that the INSERT lists.
-func (p *Plan) planUpsert(c clause.Clause, sent map[int]bool) error {
-	m := p.model
+// IsUpsert reports whether a create can change a stored row.
+func IsUpsert(stmt *gorm.Statement) bool {
+	c, present := stmt.Clauses["ON CONFLICT"]
 	upsert, ok := c.Expression.(clause.OnConflict)
-	if ok && !upsert.UpdateAll && len(upsert.DoUpdates) == 0 {
-		return nil // it changes no stored row
-	}
-	if !ok || upsert.OnConstraint != "" || len(m.keys) == 0 || !p.isKey(upsert.Columns) {
-		return p.unsupported("an upsert on anything but the primary key", "look the row up and Save it")
-	}
+	return present && (!ok || upsert.UpdateAll || len(upsert.DoUpdates) > 0)
+}
 
-	copied, fixed := map[int]bool{}, map[int]value{} // from the new row; given outright
+// planUpsert adds the stored rows that a create updates on a conflict. sent holds the fields that
+// the INSERT lists.
+func (p *Plan) planUpsert(upsert clause.OnConflict, target []int, unique [][]int, sent map[int]bool) error {
+	m := p.model
+	p.upsert, p.uniqueKeys = true, unique
+	p.otherKey = upsert.OnConstraint != "" || slices.ContainsFunc(upsert.Columns, func(c clause.Column) bool { return m.fieldOfColumn(c.Name) == nil })
+	p.Presumed = p.lookUpBy(m.keys)
+	switch {
+	case target != nil:
+		p.lookUpBy(target)
+	case p.otherKey || (len(upsert.Columns) == 0 && len(p.Presumed) < len(p.inserted)):
+		p.LookUpByEveryKey()
+	}
+	if p.trusted = m.namesAreTrusted(); !p.OnPrimaryKeyOnly() {
+		p.Presumed, p.trusted = nil, false
+	}
+	return p.planConflictUpdate(upsert, sent)
+}
+
+// lookUpBy adds the stored rows that have the same key as a new one, and returns those new ones.
+func (p *Plan) lookUpBy(key []int) []Row {
+	rows := slices.DeleteFunc(slices.Clone(p.inserted), func(row Row) bool { return len(key) == 0 || !row.has(key) })
+	if len(rows) > 0 && !slices.ContainsFunc(p.byKey, func(k keyedRows) bool { return slices.Equal(k.fields, key) }) {
+		p.byKey = append(p.byKey, keyedRows{key, rows})
+	}
+	return rows
+}
+
+// LookUpByEveryKey has an upsert's look-up go by all the unique keys, as MySQL's upsert does.
+func (p *Plan) LookUpByEveryKey() {
+	for _, key := range p.uniqueKeys {
+		p.lookUpBy(key)
+	}
+	p.Presumed, p.trusted = nil, false
+}
+
+// Upsert reports whether the statement inserts rows or else updates them.
+func (p *Plan) Upsert() bool { return p.upsert }
+
+// OnPrimaryKeyOnly reports whether an upsert's look-up goes by no other key.
+func (p *Plan) OnPrimaryKeyOnly() bool {
+	return !p.otherKey && !slices.ContainsFunc(p.byKey, func(k keyedRows) bool { return !slices.Equal(k.fields, p.model.keys) })
+}
+
+// planConflictUpdate works out what a stored row may become.
+func (p *Plan) planConflictUpdate(upsert clause.OnConflict, sent map[int]bool) (err error) {
+	m := p.model
+	var copied []int         // from the new row
+	fixed := map[int]value{} // given outright
 	for _, assignment := range upsert.DoUpdates {
 		i := m.column(assignment.Column.Name)
 		if !slices.Contains(m.named, i) {
 			continue
 		}
 		if from, ok := assignment.Value.(clause.Column); ok && from.Table == "excluded" && m.column(from.Name) == i {
-			copied[i] = true
-			continue
-		}
-		var err error
-		if fixed[i], err = m.fields[i].value(assignment.Value); err != nil {
+			copied = append(copied, i)
+		} else if fixed[i], err = p.value(m.fields[i], assignment.Value); err != nil {
 			return err
 		}
 	}
 	if upsert.UpdateAll {
-		allowed := p.selection(true, true)
+		allowed := selectionOf(p.stmt, true, true)
 		for _, i := range m.named {
 			f := m.fields[i]
 			if sent[i] && allowed.allows(f.DBName) && !f.PrimaryKey && (!f.generated() || strings.EqualFold(f.DefaultValue, "null")) {
-				copied[i] = true
+				copied = append(copied, i)
 			}
 		}
 	}
 
-	p.upsert = true
-	p.Presumed = slices.DeleteFunc(slices.Clone(p.inserted), func(row Row) bool { return !row.has(m.keys) })
-	if len(p.Presumed) == 0 {
-		return nil
+	// A template of copied fields alone gives a new row's names, which are taken anyway.
+	sourcesOf := func(Row) []Row { return []Row{make(Row, len(m.fields))} }
+	if slices.ContainsFunc(m.templates, func(t template) bool {
+		others := slices.DeleteFunc(slices.Clone(t.fields), func(i int) bool { return slices.Contains(copied, i) })
+		return len(others) > 0 && len(others) < len(t.fields)
+	}) {
+		sourcesOf = p.conflictingRows(copied)
 	}
-	p.where = whereOf(m.matching(m.keys, p.Presumed))
-	p.trusted = m.namesAreTrusted()
-
-	byKey := map[string][]Row{}
-	for _, row := range p.Presumed {
-		key := row.text(m.keys)
-		byKey[key] = append(byKey[key], row)
-	}
-	p.after = func(before Row) []Row {
-		sources, ok := byKey[before.text(m.keys)]
-		if !ok {
-			sources = p.Presumed // the collation matched another spelling, of one of these
-		}
-		changed := make([]Row, len(sources))
-		for n, source := range sources {
-			changed[n] = overlay(before, fixed)
-			for i := range copied {
-				changed[n][i] = source[i]
+	p.after = func(before Row) (changed []Row) {
+		for _, source := range sourcesOf(before) {
+			row := overlay(before, fixed)
+			for _, i := range copied {
+				row[i] = source[i]
 			}
+			changed = append(changed, row)
 		}
 		return changed
 	}
 	return nil
 }
 
-// isKey reports whether a conflict target is the primary key, or is left to default.
-func (p *Plan) isKey(target []clause.Column) bool {
-	var fields []int
-	for _, column := range target {
-		fields = append(fields, p.model.column(column.Name))
+// conflictingRows returns a function that finds the new rows that may update a stored one.
+func (p *Plan) conflictingRows(copied []int) func(stored Row) []Row {
+	keys, byKey := append([][]int{p.model.keys}, p.uniqueKeys...), map[string][]Row{}
+	for _, keyed := range p.byKey {
+		keys = append(keys, keyed.fields)
 	}
-	slices.Sort(fields)
-	return len(target) == 0 || slices.Equal(fields, p.model.keys)
-}
-
-func (m *Model) namesAreTrusted() bool {
-	return !slices.ContainsFunc(m.named, func(i int) bool { return !m.fields[i].trusted })
+	for n, key := range keys {
+		for _, row := range p.inserted {
+			if id := strconv.Itoa(n) + row.text(key); len(key) > 0 && row.has(key) {
+				byKey[id] = append(byKey[id], row)
+			}
+		}
+	}
+	all := distinct(p.inserted, copied)
+	return func(stored Row) (rows []Row) {
+		for n, key := range keys {
+			rows = append(rows, byKey[strconv.Itoa(n)+stored.text(key)]...)
+		}
+		if rows == nil { // the collation matched another spelling, of one of these
+			return all
+		}
+		return distinct(rows, copied)
+	}
 }

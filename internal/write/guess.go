@@ -1,15 +1,16 @@
 package write
 
 import (
+	"cmp"
 	"context"
 	"database/sql"
+	"errors"
 	"time"
 
 	"github.com/gorm-applock/applock/internal/acquire"
 	"github.com/gorm-applock/applock/internal/engine"
 	"github.com/gorm-applock/applock/internal/lock"
 	"github.com/gorm-applock/applock/internal/model"
-	"github.com/gorm-applock/applock/internal/txn"
 )
 
 // These bound a guess on a second connection. It can queue behind DDL that waits for the
@@ -19,54 +20,37 @@ const (
 	spareReadWait       = time.Second
 )
 
-// guess returns the rows that the plan probably touches. It may be wrong, but must not
-// keep the transaction from reading what the previous holder commits.
-func (l *rowLocks) guess() ([]model.Row, error) {
-	if !l.plan.NeedsRead() || l.canSkipLookup() {
-		return l.plan.Presumed, nil
+// guess finds the rows that the plan probably touches. It may be wrong, but must not keep the
+// transaction from reading what the previous holder commits.
+func (l *rowLocks) guess() error {
+	if l.stored = (model.Found{Rows: l.plan.Presumed}); !l.plan.NeedsRead() || l.canSkipLookup() {
+		return nil
 	}
-	if l.Ctx.Err() != nil {
-		return nil, lock.Canceled(l.Ctx)
+	if err := lock.Canceled(l.Ctx); err != nil {
+		return err
 	}
-	lookup, err := l.plan.Lookup(l.MaxLocks)
-	if err != nil {
-		return nil, err
+	lookup, err := l.plan.Lookup(l.Engine)
+	if err != nil || (lookup.Picks() && l.Joined == nil) { // workers that claim rows would all guess the same
+		return err
 	}
-	if l.Joined != nil && engine.Is[engine.SnapshotReader](l.Engine) {
-		// Another connection misses the transaction's own writes, so its errors too are
-		// left to the check.
-		rows, ok := l.readAside(lookup)
-		if l.blind = !ok && l.plan.Presumed == nil; !ok || len(rows) == 0 {
-			return l.plan.Presumed, nil
-		}
-		return rows, nil
+	found, err := l.peek(lookup)
+	harmless := l.Joined == nil || engine.Is[engine.SnapshotReader](l.Engine) || errors.Is(err, lock.ErrTooManyLocks)
+	switch {
+	case err == nil && len(found.Rows) > 0:
+		l.stored = found
+	case err == nil:
+	case !harmless || errors.Is(err, lock.ErrTimeout) || errors.Is(err, lock.ErrCanceled):
+		return err
+	case l.early && (l.Joined == nil || errors.Is(err, lock.ErrTooManyLocks)) && l.Engine.Classify(err) != engine.Transient:
+		// Hooks and other plugins have yet to complete the statement.
+		l.plan, l.stored = l.plan.Postponed(), model.Found{}
+	case errors.Is(err, lock.ErrTooManyLocks):
+		return err
 	}
-
-	var rows []model.Row
-	if _, pooled := l.Source.(*sql.DB); !pooled {
-		rows, err = lookup.Run(l.Ctx, l.On(l.Source), l.Engine.Read(engine.Guess))
-		return rows, l.explain(err)
-	}
-	err = acquire.RetryBadConn(l.DB, func() error {
-		conn, err := l.Connect()
-		if err != nil {
-			return err
-		}
-		defer func() { _ = conn.Close() }()
-		ctx, cancel := l.ServerContext()
-		defer cancel()
-		if rows, err = lookup.Run(ctx, l.On(conn), l.Engine.Read(engine.Guess)); err != nil && ctx.Err() != nil {
-			return l.Failure(ctx, acquire.StageServer, err)
-		}
-		return l.explain(err)
-	})
-	if err != nil && l.Engine.Classify(err) == engine.Transient {
-		return nil, nil // the check will wait its turn
-	}
-	return rows, err
+	return nil // any other error is left to the check
 }
 
-// canSkipLookup reports whether to save the look-up. In a caller's transaction a wrong
+// canSkipLookup reports whether to go by what the statement says. In a caller's transaction a wrong
 // guess cannot be undone, and costs a name taken out of order or after its row's lock.
 func (l *rowLocks) canSkipLookup() bool {
 	switch {
@@ -74,31 +58,97 @@ func (l *rowLocks) canSkipLookup() bool {
 		return true // a read would keep the transaction from waiting for the write lock
 	case l.plan.Presumed == nil:
 		return false
-	case l.Joined == nil || l.plan.NamesAreCertain() || (!l.Strict && !l.pinsInOpenTransaction()):
+	case l.Joined == nil || l.plan.NamesAreCertain() || (!l.Strict && !l.pinsWhenOpen()):
 		return true
 	}
-	t := txn.On(l.Joined)
-	if t == nil {
-		return false
-	}
-	added, _, _ := t.Compare(l.namesOf(l.plan.Presumed))
+	added, _, _ := l.t.Compare(l.names())
 	return len(added) == 0 && !l.plan.Upsert()
 }
 
-// readAside reads on a spare connection, if there is one.
-func (l *rowLocks) readAside(lookup model.Lookup) (rows []model.Row, ok bool) {
+// peek runs a look-up before its names are held.
+func (l *rowLocks) peek(lookup model.Lookup) (found model.Found, err error) {
+	lookup = lookup.WithoutPicking()
+	run := func(ctx context.Context, c engine.Conn) error {
+		found, err = lookup.Run(ctx, c, engine.Guess, l.limit())
+		return err
+	}
+	_, pooled := l.Source.(*sql.DB)
+	switch {
+	case l.t != nil && engine.Is[engine.SnapshotReader](l.Engine):
+		if !l.onSpareConnection(run) {
+			// If the transaction has touched no table yet, the rollback drops the snapshot too.
+			err = l.inSavepoint(true, run)
+		}
+	case l.t != nil:
+		if run(l.Ctx, l.t.Conn(l.Attempt)) != nil {
+			l.t.NoteError(err)
+		}
+	case pooled:
+		err = l.onPool(run)
+		return found, err
+	default:
+		_ = run(l.Ctx, l.On(l.Source))
+	}
+	return found, l.explain(err)
+}
+
+func (l *rowLocks) onPool(run func(context.Context, engine.Conn) error) error {
+	return acquire.RetryBadConn(l.DB, func() error {
+		conn, err := l.Connect()
+		if err != nil {
+			return err
+		}
+		defer func() { _ = conn.Close() }()
+		ctx, cancel := l.ServerContext()
+		defer cancel()
+		if err = run(ctx, l.On(conn)); err != nil && ctx.Err() != nil {
+			return l.Failure(ctx, acquire.StageServer, err)
+		}
+		return l.explain(err)
+	})
+}
+
+// onSpareConnection reports whether there was one, and run has succeeded on it. It does not see the
+// transaction's own writes.
+func (l *rowLocks) onSpareConnection(run func(context.Context, engine.Conn) error) bool {
 	if !l.HasSpareConnection() {
-		return nil, false
+		return false
 	}
 	ctx, cancel := context.WithTimeout(l.Ctx, spareConnectionWait)
 	defer cancel()
 	conn, err := l.DB.Conn(ctx)
 	if err != nil {
-		return nil, false
+		return false
 	}
 	defer func() { _ = conn.Close() }()
 	ctx, cancel = context.WithTimeout(l.Ctx, spareReadWait)
 	defer cancel()
-	rows, err = lookup.Run(ctx, l.On(conn), l.Engine.Read(engine.Guess))
-	return rows, err == nil
+	return run(ctx, l.On(conn)) == nil
+}
+
+// inSavepoint keeps a failure of run, or with undo all that it did, from the transaction. No other
+// goroutine's statement gets in between, as that would be undone too.
+func (l *rowLocks) inSavepoint(undo bool, run func(context.Context, engine.Conn) error) error {
+	c, statements := l.t.Conn(l.Attempt), l.Engine.Savepoints()
+	c.Busy.Lock()
+	defer c.Busy.Unlock()
+	c.Busy = nil
+	send := func(statement string) (err error) {
+		if statement != "" {
+			_, err = c.Exec(l.Ctx, statement+"applock_lookup")
+		}
+		return err
+	}
+	if err := send(statements.Set); err != nil {
+		return err
+	}
+	err := run(l.Ctx, c)
+	var undoErr error
+	if err != nil || undo {
+		undoErr = send(statements.RollbackTo)
+	}
+	if err = errors.Join(err, cmp.Or(undoErr, send(statements.Release))); err != nil {
+		l.t.NoteError(err)
+	}
+	return err
 }

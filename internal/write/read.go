@@ -1,19 +1,20 @@
 package write
 
 import (
+	"errors"
 	"fmt"
+	"strings"
 
 	"gorm.io/gorm"
 	"gorm.io/gorm/clause"
 
 	"github.com/gorm-applock/applock/internal/acquire"
+	"github.com/gorm-applock/applock/internal/engine"
 	"github.com/gorm-applock/applock/internal/gormx"
 	"github.com/gorm-applock/applock/internal/lock"
+	"github.com/gorm-applock/applock/internal/model"
 	"github.com/gorm-applock/applock/internal/txn"
 )
-
-// currentReadsKey is the setting whose clause makes a query and its preloads locking reads.
-const currentReadsKey = "applock:current_reads"
 
 // BeforeRead takes the locks of a query's scopes.
 func (l *Locker) BeforeRead(db *gorm.DB) {
@@ -23,23 +24,137 @@ func (l *Locker) BeforeRead(db *gorm.DB) {
 		}
 		gormx.FailRow(db)
 	}
-	if locking, current := db.Get(currentReadsKey); current {
-		db.Statement.AddClauseIfNotExists(locking.(clause.Locking))
-	}
+	beforeReload(db)
 }
 
 func (l *Locker) lockScopes(db *gorm.DB) error {
-	a, err := l.NewAttempt(db)
+	a, err := l.attemptFor(db, nil)
 	if err != nil {
-		return err
-	}
-	if a.Request, err = withScopes(a.Request, db.Statement, nil); err != nil {
 		return err
 	}
 	if a.Joined == nil {
 		return fmt.Errorf("%w: a read's Lock would end with the read; use WithAppLock", lock.ErrNoTransaction)
 	}
-	a.Budget = acquire.NewBudget(a.Ctx, a.Timeout)
 	_, err = txn.Enter(a)
 	return err
+}
+
+// Read wraps the callback that sends a query. Before a locking read in a transaction it takes the
+// names of the rows, as a writer that holds a name may be about to lock its row.
+func (l *Locker) Read(next gormx.Callback) gormx.Callback {
+	return func(db *gorm.DB) {
+		stmt := db.Statement
+		locking, ok := stmt.Clauses["FOR"].Expression.(clause.Locking)
+		if !ok || db.DryRun || db.Error != nil || !gormx.InTransaction(db) || !locksModelsRows(stmt, locking) {
+			next(db)
+			return
+		}
+		m, err := l.enforced(stmt, l.declarationFor(stmt, model.Read))
+		if _, reloading := db.Get(reloadKey); m != nil && !reloading {
+			defer gormx.OnWhere(stmt, true, func(where clause.Clause) clause.Clause {
+				if db.Error == nil {
+					where, err = l.lockRows(db, m, locking, where)
+					_ = db.AddError(err)
+				}
+				return where
+			})()
+		}
+		next(db)
+		if err != nil {
+			gormx.FailRow(db)
+		}
+	}
+}
+
+// locksModelsRows is false for a query that locks another table, or reads from a subquery.
+func locksModelsRows(stmt *gorm.Statement, locking clause.Locking) bool {
+	of := locking.Table.Name
+	return (of == "" || of == clause.CurrentTable || of == stmt.Table) && (stmt.TableExpr == nil || !strings.HasPrefix(strings.TrimSpace(stmt.TableExpr.SQL), "("))
+}
+
+// lockRows takes the names of a locking read, and returns its WHERE.
+func (l *Locker) lockRows(db *gorm.DB, m *model.Model, locking clause.Locking, where clause.Clause) (clause.Clause, error) {
+	a, err := l.attemptFor(db, nil)
+	if err != nil {
+		return where, err
+	}
+	rows := &rowLocks{Attempt: a, statement: true}
+	if rows.plan, err = m.Plan(db.Statement, model.Read); err != nil {
+		return where, err
+	}
+	how := strings.ToUpper(locking.Strength + " " + locking.Options)
+	if strings.Contains(how, "SHARE") {
+		rows.exclusiveAs = lock.Shared
+	}
+	if skips := strings.Contains(how, "SKIP"); skips || strings.Contains(how, "NOWAIT") {
+		where, err = rows.enterWithoutWaiting(db.Statement, where, skips)
+	} else {
+		_, err = rows.enter(a)
+	}
+	// The row locks keep every writer off the rows. So a read that cannot have names runs without them.
+	if errors.Is(err, lock.ErrTooManyLocks) || errors.Is(err, lock.ErrUnsupported) || (errors.Is(err, lock.ErrStaleSnapshot) && a.Engine.Classify(err) == engine.Other) {
+		return where, nil
+	}
+	return where, err
+}
+
+var errBusy = errors.New("a name is busy")
+
+// enterWithoutWaiting takes the names of a read with NOWAIT or, if it skips, with SKIP LOCKED. That
+// leaves out the rows of a busy name as it does locked rows.
+func (l *rowLocks) enterWithoutWaiting(stmt *gorm.Statement, where clause.Clause, skips bool) (_ clause.Clause, err error) {
+	if l.t, err = txn.Join(l.Attempt); err != nil {
+		return where, err
+	}
+	own := stmt.Clauses["WHERE"]
+	defer func() { stmt.Clauses["WHERE"] = own }()
+	var free model.AllOf
+	for {
+		var busy engine.Answer
+		// The savepoint gives back the row locks of a try whose names are busy.
+		err := l.t.Savepoint(l.Attempt, func() (err error) {
+			if busy, err = l.tryRows(); err == nil && !busy.Granted() {
+				return errBusy
+			}
+			return err
+		})
+		switch {
+		case err == nil && skips && l.plan.ByCondition() && !model.HasOffset(stmt):
+			return model.Narrow(where, l.checked.Among(l.stored.Rows), l.checked.NeedsBrackets()), nil
+		case !errors.Is(err, errBusy):
+			return stmt.Clauses["WHERE"], err
+		case !skips || busy.Code != engine.TimedOut:
+			return where, l.Refusal(acquire.StageServer, busy)
+		}
+		var without clause.Expression
+		if !engine.Is[engine.Embedded](l.Engine) {
+			without = l.checked.Without(l.Locks[busy.At].Name, l.stored.Rows)
+		}
+		if without == nil {
+			return model.Narrow(where, gorm.Expr("1 = 0"), true), nil
+		}
+		free = append(free, without)
+		stmt.Clauses["WHERE"] = model.Narrow(where, free, true)
+	}
+}
+
+// tryRows reads the rows with the statement's own row locks, and takes their names if they are free.
+func (l *rowLocks) tryRows() (answer engine.Answer, err error) {
+	if l.Request, _ = l.With(nil); engine.Is[engine.Embedded](l.Engine) { // its one lock comes before any read
+		if answer, err := l.t.AcquireIfFree(l.Attempt); err != nil || !answer.Granted() {
+			return answer, err
+		}
+	}
+	if l.plan.ByCondition() {
+		if l.checked, err = l.plan.Lookup(l.Engine, "FOR"); err != nil {
+			return answer, err
+		}
+		if err := l.read(engine.Plain); err != nil {
+			return answer, err
+		}
+	}
+	if l.Request, err = l.With(l.names()); err != nil {
+		return answer, err
+	}
+	return l.t.AcquireIfFree(l.Attempt)
 }

@@ -13,14 +13,10 @@ import (
 
 // WithRecords locks the names of a record or slice, reloads it through db, and runs fn. mode
 // replaces the templates' Exclusive. db must be the call's own copy.
-func WithRecords(a *acquire.Attempt, db *gorm.DB, m *model.Model, record any, mode lock.Mode, fn func(tx *gorm.DB) error) (err error) {
-	if err := db.Statement.Parse(record); err != nil {
+func WithRecords(a *acquire.Attempt, db *gorm.DB, m *model.Model, record any, mode lock.Mode, fn func(tx *gorm.DB) error) error {
+	if err := takeScopes(a, db, record); err != nil {
 		return err
 	}
-	if a.Request, err = withScopes(a.Request, db.Statement, nil); err != nil {
-		return err
-	}
-	delete(db.Statement.Clauses, scopesKey)
 	reload, err := m.PlanReload(db.Statement, record)
 	if err != nil {
 		return err
@@ -28,20 +24,31 @@ func WithRecords(a *acquire.Attempt, db *gorm.DB, m *model.Model, record any, mo
 	if db.DryRun {
 		return fn(db.Session(&gorm.Session{NewDB: true}))
 	}
-	rows := &rowLocks{named: a.Locks, plan: reload.Plan, exclusiveAs: mode}
-	if a.Joined != nil && !engine.Is[engine.Embedded](a.Engine) {
-		// A locking read shows whether the transaction's snapshot is stale.
-		reload.Distrust()
-		rows.alwaysPin = true
-	}
+	rows := reloadLocks(a, reload.Plan, mode)
 	return txn.Run(a, db, rows.enter, func(tx *gorm.DB) error {
-		reader := tx
-		if snapshots, ok := a.Engine.(engine.SnapshotReader); ok && a.Joined != nil {
-			reader = tx.Set(currentReadsKey, snapshots.CurrentRead()).Session(&gorm.Session{})
-		}
-		if err := reload.Into(reader, rows.stored); err != nil {
-			return rows.explain(err)
+		if err := rows.reloading(tx, func(db *gorm.DB) error { return reload.Into(a.Engine, db, rows.stored.Rows) }); err != nil {
+			return err
 		}
 		return fn(gormx.Reset(tx))
 	})
+}
+
+// takeScopes moves db's Lock scopes into the request.
+func takeScopes(a *acquire.Attempt, db *gorm.DB, record any) (err error) {
+	if err := db.Statement.Parse(record); err != nil {
+		return err
+	}
+	a.Request, err = withScopes(a.Request, db.Statement, nil)
+	delete(db.Statement.Clauses, scopesKey)
+	return err
+}
+
+func reloadLocks(a *acquire.Attempt, plan *model.Plan, mode lock.Mode) *rowLocks {
+	rows := &rowLocks{named: a.Locks, plan: plan, exclusiveAs: mode}
+	if a.Joined != nil && !engine.Is[engine.Embedded](a.Engine) {
+		// A locking read shows whether the transaction's snapshot is stale.
+		plan.Distrust()
+		rows.alwaysPin = true
+	}
+	return rows
 }

@@ -22,24 +22,33 @@ type rowLocks struct {
 	exclusiveAs lock.Mode
 	// alwaysPin has the check take row locks even where the names keep the rows still.
 	alwaysPin bool
+	// statement: the names are those of a model's own statement, and not of a call that asks for them.
+	statement bool
+	// early: the plan is from before the hooks, and another will follow.
+	early bool
 
+	t *txn.Transaction
 	// stored are the rows: guessed at first, then as checked.
-	stored []model.Row
-	// blind says that no guess could be made.
-	blind bool
-	held  []lock.Lock
-	// checked is the plan's look-up at the last check, made after so many writes.
+	stored model.Found
+	held   []lock.Lock
+	// checked is the look-up of the last check, made after so many writes. pinned says that it
+	// took row locks.
 	checked model.Lookup
 	writes  int64
+	pinned  bool
 }
 
 // minRestarts is how often rows may move under a request that does not wait.
 const minRestarts = 3
 
 // enter is txn.Enter for the caller's names and those of the rows.
-func (l *rowLocks) enter(a *acquire.Attempt) (t *txn.Transaction, err error) {
-	l.Attempt = a
-	if l.stored, err = l.guess(); err != nil {
+func (l *rowLocks) enter(a *acquire.Attempt) (_ *txn.Transaction, err error) {
+	if l.Attempt, l.t, l.checked = a, nil, (model.Lookup{}); a.Joined != nil {
+		if l.t, err = txn.Join(a); err != nil {
+			return nil, err
+		}
+	}
+	if err := l.guess(); err != nil {
 		return nil, err
 	}
 	for restarts := 0; ; restarts++ {
@@ -50,12 +59,12 @@ func (l *rowLocks) enter(a *acquire.Attempt) (t *txn.Transaction, err error) {
 		if l.Request, err = l.With(slices.Concat(l.named, l.names(), l.held)); err != nil {
 			return nil, err
 		}
-		if t, err = txn.Enter(a); err != nil {
+		if l.t, err = txn.Enter(a); err != nil {
 			return nil, err
 		}
 		l.held = l.Locks
-		if covered, err := l.settle(t); covered || err != nil {
-			return t, err
+		if covered, err := l.settle(); covered || err != nil {
+			return l.t, err
 		}
 		if l.Left() == 0 && restarts >= minRestarts {
 			return nil, l.Refusal(acquire.StageServer, engine.Answer{Code: engine.TimedOut})
@@ -63,112 +72,133 @@ func (l *rowLocks) enter(a *acquire.Attempt) (t *txn.Transaction, err error) {
 	}
 }
 
-// settle checks the guess under its locks. If names are missing, a transaction of its own
-// is rolled back, so that all are taken in order; a caller's can only add them.
-func (l *rowLocks) settle(t *txn.Transaction) (covered bool, err error) {
+// settle checks the guess under its locks. If names are missing and not free, a transaction of its
+// own is rolled back, so that all are taken in order; a caller's can only add them.
+func (l *rowLocks) settle() (covered bool, err error) {
 	defer func() {
 		if (!covered || err != nil) && l.Joined == nil {
-			t.Rollback()
+			l.t.Rollback()
 		}
 	}()
-	switch {
-	case !l.plan.NeedsRead():
+	if !l.plan.NeedsRead() {
 		return true, nil
-	case l.Joined != nil || engine.Is[engine.Embedded](l.Engine):
-		return true, l.cover(t)
-	default:
-		err := l.check(t, l.verifyLocksRows())
-		return len(l.missing()) == 0, err
 	}
+	return l.cover(l.Joined != nil)
 }
 
-// confirm takes the names that plan, made just before the SQL, has beyond the first.
-func (l *rowLocks) confirm(t *txn.Transaction, plan *model.Plan) error {
-	l.plan = plan
+// confirm takes the names that plan has beyond those of the first. Unless it may wait for them,
+// it reports whether they were free.
+func (l *rowLocks) confirm(plan *model.Plan, mayWait bool) (covered bool, err error) {
+	l.plan, l.early = plan, false
 	if !plan.NeedsRead() {
-		l.stored = plan.Presumed
-		return l.addMissing(t)
+		l.stored = model.Found{Rows: plan.Presumed}
+		return l.add(mayWait)
 	}
-	lookup, err := plan.Lookup(l.MaxLocks)
+	lookup, err := plan.Lookup(l.Engine)
 	if err != nil {
-		return err
+		return false, err
 	}
-	// A hook may have changed the conditions, or the rows with a write of its own.
-	if err := l.addMissing(t); err != nil || (lookup.Equal(l.checked) && t.Writes.Load() == l.writes) {
-		return err
+	// A hook or another plugin may have changed the conditions, or the rows with a write of its own.
+	if lookup.Equal(l.checked) && l.t.Writes.Load() == l.writes {
+		return l.add(mayWait)
 	}
-	return l.cover(t)
-}
-
-// cover checks and adds names, in a transaction that goes on, until none is missing.
-func (l *rowLocks) cover(t *txn.Transaction) error {
-	for {
-		pinned := l.pinsInOpenTransaction()
-		if err := l.check(t, pinned); err != nil || len(l.missing()) == 0 {
-			return err
-		}
-		if err := l.addMissing(t); err != nil || pinned {
-			return err
+	if l.pinsWhenOpen() && !engine.Is[engine.Embedded](l.Engine) && !lookup.Equal(l.checked) && len(l.stored.Rows) == 0 {
+		// The check will lock the rows, and their names must come first.
+		l.stored, _ = l.peek(lookup)
+		if covered, err := l.add(mayWait); !covered || err != nil {
+			return false, err
 		}
 	}
+	return l.cover(mayWait)
 }
 
-func (l *rowLocks) verifyLocksRows() bool { return l.Engine.Read(engine.Verify) != engine.Read{} }
+// cover checks and adds names until none is missing. Unless it may wait, it stops at one that is not free.
+func (l *rowLocks) cover(mayWait bool) (covered bool, err error) {
+	for rounds := 0; ; rounds++ {
+		if err := l.check(rounds >= minRestarts); err != nil || len(l.missing()) == 0 {
+			return err == nil, err
+		}
+		if covered, err := l.add(mayWait); !covered || err != nil || l.pinned {
+			return covered, err
+		}
+	}
+}
 
-// pinsInOpenTransaction reports whether only a locking read is current in a transaction that
-// may have read before.
-func (l *rowLocks) pinsInOpenTransaction() bool {
-	return l.verifyLocksRows() || engine.Is[engine.SnapshotReader](l.Engine)
+// pinsWhenOpen reports whether only a locking read is current in a transaction that may have read before.
+func (l *rowLocks) pinsWhenOpen() bool {
+	return l.Engine.VerifyLocksRows() || engine.Is[engine.SnapshotReader](l.Engine)
 }
 
 // check reads the rows under the locks. A row cannot move while one of its names is held
 // exclusively, so only others need row locks. Those come last where they can: a row lock
 // taken before its name can deadlock with the name's holder.
-func (l *rowLocks) check(t *txn.Transaction, pin bool) (err error) {
-	if l.checked, err = l.plan.Lookup(l.MaxLocks); err != nil {
+func (l *rowLocks) check(pin bool) (err error) {
+	if l.checked, err = l.plan.Lookup(l.Engine); err != nil {
 		return err
 	}
-	l.writes = t.Writes.Load()
-	unguarded := func() bool { return l.alwaysPin || l.exclusiveAs != lock.Exclusive || !l.plan.Guards(l.stored) }
-	lookup := l.checked
-	if pin && engine.Is[engine.SnapshotReader](l.Engine) && lookup.HasSubquery() {
-		// A locking read still takes its subqueries from the snapshot, unlike the write. The
-		// guess was current, so its rows stay in.
-		if l.blind {
-			return lock.Wrap(lock.ErrStaleSnapshot, errStaleSubquery)
-		}
-		if lookup, err = l.plan.Lookup(l.MaxLocks, l.stored...); err != nil {
-			return err
-		}
-	}
+	l.writes = l.t.Writes.Load()
+	// A first read has no old snapshot, but MySQL's count of changed rows cannot show that a write missed one.
+	firstRead := l.Joined == nil && !l.plan.ByCondition() && !l.plan.Upsert()
+	pin = pin || l.checked.Picks() || l.Engine.VerifyLocksRows() || (l.pinsWhenOpen() && !firstRead)
+	unguarded := func() bool { return l.alwaysPin || l.exclusiveAs != lock.Exclusive || !l.plan.Guards(l.stored.Rows) }
 	if !pin && (l.alwaysPin || !unguarded()) {
-		if err := l.read(t, lookup, engine.Read{}); err != nil || len(l.missing()) > 0 || !unguarded() {
+		if err := l.read(engine.Verify); err != nil || len(l.missing()) > 0 || !unguarded() {
 			return err
 		}
 	}
-	switch {
-	case l.plan.Upsert():
-		return l.read(t, lookup, l.Engine.Read(engine.ForUpsert))
-	case l.exclusiveAs == lock.Shared || l.exclusiveAs == lock.IntentShared:
-		return l.read(t, lookup, l.Engine.Read(engine.ForShare))
-	default:
-		return l.read(t, lookup, l.Engine.Read(engine.ForUpdate))
+	purpose := engine.ForUpdate
+	if l.plan.Upsert() && !l.alwaysPin {
+		purpose = engine.ForUpsert
+	} else if l.exclusiveAs == lock.Shared || l.exclusiveAs == lock.IntentShared {
+		purpose = engine.ForShare
 	}
+	err = l.read(purpose)
+	if l.checked.Picks() && (errors.Is(err, model.ErrTooManyKeys) || (err == nil && !l.keysFindTheRows())) {
+		l.checked = l.checked.WithoutPicking()
+		return l.read(purpose)
+	}
+	return err
 }
 
-var errStaleSubquery = errors.New("the write's subquery cannot be checked in this transaction, and the pool has no spare connection; look the keys up first")
+// keysFindTheRows reports whether the keys that were read survive the trip back to the server.
+func (l *rowLocks) keysFindTheRows() bool {
+	plan := l.plan.ByKeys(l.stored.Rows)
+	if plan == nil {
+		return true
+	}
+	lookup, err := plan.Lookup(l.Engine)
+	if err != nil {
+		return false
+	}
+	found, err := lookup.Run(l.Ctx, l.t.Conn(l.Attempt), engine.ForUpdate, l.limit())
+	return err == nil && found.Count == l.stored.Count
+}
 
-func (l *rowLocks) read(t *txn.Transaction, lookup model.Lookup, how engine.Read) (err error) {
-	if l.stored, err = lookup.Run(l.Ctx, t.Conn(l.Attempt), how); err != nil {
-		t.NoteError(err)
+// read runs the look-up of the last check.
+func (l *rowLocks) read(purpose engine.Purpose) (err error) {
+	l.pinned = purpose != engine.Verify
+	if l.stored, err = l.checked.Run(l.Ctx, l.t.Conn(l.Attempt), purpose, l.limit()); err != nil {
+		l.t.NoteError(err)
 	}
 	return l.explain(err)
 }
 
-func (l *rowLocks) names() []lock.Lock { return l.namesOf(l.stored) }
+func (l *rowLocks) limit() model.Limit {
+	limit := model.Limit{Names: l.MaxLocks}
+	if l.statement && l.t != nil {
+		limit.Exempt = l.t.Generated.Has
+	}
+	return limit
+}
 
-func (l *rowLocks) namesOf(rows []model.Row) []lock.Lock {
-	names := l.plan.Locks(rows)
+func (l *rowLocks) names() []lock.Lock { return l.namesOf(l.stored.Rows) }
+
+func (l *rowLocks) namesOf(rows []model.Row) []lock.Lock { return l.withOptions(l.plan.Locks(rows)) }
+
+func (l *rowLocks) withOptions(names []lock.Lock) []lock.Lock {
+	if l.statement {
+		names = withoutGenerated(l.t, names)
+	}
 	for i := range names {
 		if names[i].Principal = l.Principal; names[i].Mode == lock.Exclusive {
 			names[i].Mode = l.exclusiveAs
@@ -179,20 +209,29 @@ func (l *rowLocks) namesOf(rows []model.Row) []lock.Lock {
 
 func (l *rowLocks) missing() []lock.Lock { return lock.Missing(l.names(), l.held) }
 
-func (l *rowLocks) addMissing(t *txn.Transaction) error {
+func (l *rowLocks) addMissing() error {
+	_, err := l.add(true)
+	return err
+}
+
+// add takes the missing names in the open transaction, and reports whether it has.
+func (l *rowLocks) add(mayWait bool) (added bool, err error) {
 	missing := l.missing()
 	if len(missing) == 0 {
-		return nil
+		return true, nil
 	}
-	var err error
 	if l.Request, err = l.With(missing); err != nil {
-		return err
+		return false, err
 	}
-	if err := t.Acquire(l.Attempt); err != nil {
-		return err
+	if mayWait {
+		err = l.t.Acquire(l.Attempt)
+	} else if answer, err := l.t.AcquireIfFree(l.Attempt); err != nil || !answer.Granted() {
+		return false, err
 	}
-	l.held = lock.Normalize(slices.Concat(l.held, missing))
-	return nil
+	if err == nil {
+		l.held = lock.Normalize(slices.Concat(l.held, missing))
+	}
+	return err == nil, err
 }
 
 // explain gives a failed look-up the plugin's error, where one applies.

@@ -1,0 +1,105 @@
+package write
+
+import (
+	"cmp"
+	"context"
+
+	"gorm.io/gorm"
+	"gorm.io/gorm/clause"
+
+	"github.com/gorm-applock/applock/internal/acquire"
+	"github.com/gorm-applock/applock/internal/engine"
+	"github.com/gorm-applock/applock/internal/gormx"
+	"github.com/gorm-applock/applock/internal/lock"
+	"github.com/gorm-applock/applock/internal/model"
+	"github.com/gorm-applock/applock/internal/txn"
+)
+
+// report runs a write exactly as plain GORM does, and tells the observers what it would have locked
+// or why it would have been refused. It returns whether the write may have met stored rows.
+func (l *Locker) report(db *gorm.DB, kind model.Kind, d model.Declaration, next gormx.Callback) (metStoredRows bool) {
+	stmt := db.Statement
+	a, err := l.attemptFor(db, nil)
+	if len(a.Observers) == 0 {
+		next(db)
+		return true // which saves noting keys that nothing would report
+	}
+	rows := &rowLocks{Attempt: a, statement: true}
+	var names []lock.Lock
+	look := func() {
+		if rows.plan, err = d.Model.Plan(stmt, kind); err == nil {
+			names, err = rows.predict(gormx.InDefaultTransaction(db))
+		}
+	}
+	if err = cmp.Or(err, d.Err); err == nil {
+		err = d.Model.CheckForm(stmt, kind)
+	}
+	switch {
+	case err != nil:
+	case kind == model.Create || !d.Model.HasFields():
+		look()
+	default:
+		defer gormx.OnWhere(stmt, stmt.AllowGlobalUpdate, func(where clause.Clause) clause.Clause {
+			if db.Error == nil && !gormx.LacksConditions(stmt) {
+				look()
+			}
+			return where
+		})()
+	}
+	next(db)
+	a.Locks = names
+	a.Emit(acquire.Event{Kind: acquire.EventReport, Err: err})
+	return err != nil || rows.stored.Count > 0
+}
+
+// predict returns the names of the plan, and the refusal that they would meet. It changes nothing
+// for the transaction. wouldBegin says that under locks the plugin would have begun that itself.
+func (l *rowLocks) predict(wouldBegin bool) (_ []lock.Lock, err error) {
+	var joinErr error
+	if l.stored.Rows = l.plan.Presumed; l.Joined != nil {
+		if l.t, joinErr = txn.Join(l.Attempt); joinErr != nil {
+			return l.names(), joinErr
+		}
+	}
+	if l.plan.NeedsRead() {
+		if l.stored, err = l.lookUnnoticed(); err != nil {
+			return nil, err
+		}
+	}
+	names := l.names()
+	if _, err := l.With(names); err != nil || l.t == nil {
+		return names, err
+	}
+	added, _, _ := l.t.Compare(names)
+	if err := l.CheckCount(l.t.Reported.Add(added) + len(l.t.Keys())); err != nil {
+		return names, err
+	}
+	if checker, ok := l.Engine.(engine.LevelChecker); ok && len(added) > 0 && !wouldBegin && !l.AllowStale {
+		return names, checker.CheckLevel(l.Ctx, l.t.Conn(l.Attempt))
+	}
+	return names, nil
+}
+
+func (l *rowLocks) lookUnnoticed() (found model.Found, err error) {
+	lookup, err := l.plan.Lookup(l.Engine)
+	if err != nil {
+		return found, err
+	}
+	if l.t == nil || engine.Is[engine.SnapshotReader](l.Engine) {
+		return l.peek(lookup)
+	}
+	if engine.Is[engine.Embedded](l.Engine) {
+		// After a read, the write could not wait for the write lock that it is about to take.
+		answer, err := l.Engine.Acquire(l.Ctx, l.t.Conn(l.Attempt), engine.Request{Wait: l.ServerWait(), Joined: true})
+		if err != nil {
+			return found, err
+		} else if !answer.Granted() {
+			return found, l.Refusal(acquire.StageServer, answer)
+		}
+	}
+	err = l.inSavepoint(false, func(ctx context.Context, c engine.Conn) (err error) {
+		found, err = lookup.WithoutPicking().Run(ctx, c, engine.Guess, l.limit())
+		return err
+	})
+	return found, err
+}

@@ -1,0 +1,91 @@
+package write
+
+import (
+	"slices"
+
+	"gorm.io/gorm"
+
+	"github.com/gorm-applock/applock/internal/engine"
+	"github.com/gorm-applock/applock/internal/gormx"
+	"github.com/gorm-applock/applock/internal/lock"
+	"github.com/gorm-applock/applock/internal/model"
+	"github.com/gorm-applock/applock/internal/txn"
+)
+
+// Send wraps the callback that sends a write's SQL. It locks the names that the statement has
+// gained since it was opened, and has the SQL touch only rows whose names are held.
+func (l *Locker) Send(kind model.Kind, next gormx.Callback) gormx.Callback {
+	return func(db *gorm.DB) {
+		stmt := db.Statement
+		if db.DryRun || db.Error != nil {
+			if reached, probe := stmt.Context.Value(probeKey{}).(*bool); probe {
+				*reached = true
+			} else {
+				next(db)
+			}
+			return
+		}
+		d := l.declarationFor(stmt, kind)
+		var keys model.NewKeys
+		if kind == model.Create && d.UsesNewKeys() {
+			keys = model.NewKeysOf(stmt)
+		}
+		var metStoredRows bool
+		switch s := statementOf(db); {
+		case s != nil && s.model != nil:
+			s.send(db, next, keys)
+			metStoredRows = s.rows != nil && s.rows.stored.Count > 0
+		case d.Model != nil || d.Err != nil:
+			metStoredRows = l.report(db, kind, d, next)
+		default:
+			next(db)
+			metStoredRows = keys.Any() && model.IsUpsert(stmt)
+		}
+		if keys.Any() && db.Error == nil && !metStoredRows {
+			l.noteGenerated(db, l.Models.GeneratedNames(keys, d))
+		}
+	}
+}
+
+// noteGenerated lets the rest of the transaction do without these names. Nobody else can know
+// their keys before the commit.
+func (l *Locker) noteGenerated(db *gorm.DB, names []lock.Lock) {
+	if a, err := l.NewAttempt(db); err == nil && a.Joined != nil && len(names) > 0 {
+		if t, err := txn.Join(a); err == nil { // or else the next lock reports it
+			t.Generated.Add(names)
+		}
+	}
+}
+
+func withoutGenerated(t *txn.Transaction, names []lock.Lock) []lock.Lock {
+	if t == nil {
+		return names
+	}
+	return slices.DeleteFunc(slices.Clone(names), t.Generated.Has)
+}
+
+func (s *statement) send(db *gorm.DB, next gormx.Callback, keys model.NewKeys) {
+	s.ranSQL = true
+	if s.tracked != nil && !s.tracked.Remove(s.stmt) {
+		s.tracked = nil
+	}
+	if db.AddError(s.refuse(db, s.model.CheckForm(s.stmt, s.kind))) != nil {
+		return
+	}
+	if s.kind != model.Create && s.model.HasFields() {
+		s.sendConditional(db, next)
+		return
+	}
+	plan, err := s.model.Plan(s.stmt, s.kind)
+	if err == nil {
+		err = s.confirm(db, plan)
+	}
+	if db.AddError(s.refuse(db, err)) != nil {
+		return
+	}
+	if fencer, ok := s.rows.Engine.(engine.UpsertFencer); ok && plan.Upsert() {
+		s.sendUpsert(db, next, fencer, keys)
+	} else {
+		next(db)
+	}
+}

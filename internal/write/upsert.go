@@ -1,0 +1,78 @@
+package write
+
+import (
+	"fmt"
+
+	"gorm.io/gorm"
+
+	"github.com/gorm-applock/applock/internal/engine"
+	"github.com/gorm-applock/applock/internal/gormx"
+	"github.com/gorm-applock/applock/internal/lock"
+	"github.com/gorm-applock/applock/internal/model"
+)
+
+// sendUpsert runs an upsert that fails on any stored row whose names are not held. Such a row is
+// new, or was met on another unique key, so it looks again and repeats the upsert.
+func (s *statement) sendUpsert(db *gorm.DB, next gormx.Callback, fencer engine.UpsertFencer, keys model.NewKeys) {
+	for tries := 0; ; tries++ {
+		plan := s.rows.plan
+		send := func() error {
+			defer plan.Fence(fencer, s.rows.stored.Rows)()
+			next(db)
+			return db.Error
+		}
+		repeatable := s.canBeginAgain() || !fencer.FenceAborts()
+		if repeatable || plan.OnPrimaryKeyOnly() || s.t == nil {
+			_ = send()
+		} else { // two upserts of one new value are common
+			repeatable = true
+			if err := s.t.Savepoint(s.rows.Attempt, send); db.Error == nil {
+				_ = db.AddError(err)
+			}
+		}
+		if !engine.IsFenceError(db.Error) {
+			return
+		}
+		if !repeatable || tries == minRestarts {
+			db.Error = s.refuse(db, fmt.Errorf("%w or %w: the upsert met a row of %s that it had not found, as the row has just changed "+
+				"or the unique key is not made of the model's fields; try again, or look the row up and Save it: %w",
+				lock.ErrUnsupported, lock.ErrStaleSnapshot, s.stmt.Schema.Name, db.Error))
+			return
+		}
+		db.Error, db.RowsAffected, s.stmt.Vars = nil, 0, nil
+		s.stmt.SQL.Reset()
+		keys.Reset()
+		if db.AddError(s.refuse(db, s.lookAgain(db, fencer))) != nil {
+			return
+		}
+	}
+}
+
+// lookAgain takes the names of the rows that an upsert meets on any unique key of the table.
+func (s *statement) lookAgain(db *gorm.DB, fencer engine.UpsertFencer) error {
+	if s.canBeginAgain() { // which frees the row's lock, so that its names come first
+		s.rollBackUnused()
+	}
+	a, err := s.locker.NewAttempt(db)
+	if err != nil {
+		return err
+	}
+	c := a.On(a.Source)
+	if s.t != nil {
+		c = s.t.Conn(a)
+	}
+	if err := s.model.LearnUniqueKeys(a.Ctx, fencer, c, s.stmt); err != nil {
+		return err
+	}
+	plan, err := s.model.Plan(s.stmt, s.kind)
+	if err != nil {
+		return err
+	}
+	if plan.LookUpByEveryKey(); s.t == nil {
+		return s.enter(db, plan, false)
+	}
+	l := s.rows
+	l.Budget, l.plan, l.alwaysPin = l.Resumed(s.spent), plan, true
+	_, err = l.cover(true)
+	return err
+}

@@ -1,0 +1,220 @@
+package applock_test
+
+import (
+	"context"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"gorm.io/gorm"
+	"gorm.io/gorm/clause"
+	"gorm.io/gorm/schema"
+
+	"github.com/gorm-applock/applock"
+	"github.com/gorm-applock/applock/internal/testdb"
+)
+
+// addedCondition is a field's clause that adds a condition, as gorm.DeletedAt's does.
+type addedCondition string
+
+func (addedCondition) Name() string               { return "" }
+func (addedCondition) Build(clause.Builder)       {}
+func (addedCondition) MergeClause(*clause.Clause) {}
+
+func (c addedCondition) ModifyStatement(stmt *gorm.Statement) {
+	stmt.AddClause(clause.Where{Exprs: []clause.Expression{gorm.Expr(string(c))}})
+}
+
+type hiddenFlag int
+
+func (hiddenFlag) QueryClauses(*schema.Field) []clause.Interface {
+	return []clause.Interface{addedCondition("hidden = 0")}
+}
+
+type hideableNote struct {
+	ID             int `gorm:"primaryKey;autoIncrement:false"`
+	FolderID, Hits int
+	Hidden         hiddenFlag
+	DeletedAt      gorm.DeletedAt // a field with clauses for writes too
+}
+
+func (hideableNote) AppLocks() []applock.Template {
+	return []applock.Template{{Name: "folder:{FolderID}"}}
+}
+
+func TestRowThatOnlyQueriesHideIsWritten(t *testing.T) {
+	each(t, func(w *world) {
+		w.tableOfRows([]hideableNote{{ID: 1, FolderID: 7, Hidden: 1}})
+		db, events := w.recordedPool()
+		w.wroteRows(1, db.Model(&hideableNote{}).Where("hits = 0").Update("hits", 1))
+		w.wroteRows(1, db.Delete(&hideableNote{ID: 1}))
+		assert.Equal(w, []string{"folder:7"}, events.granted())
+	})
+}
+
+type draftFlag int
+
+func (draftFlag) UpdateClauses(*schema.Field) []clause.Interface {
+	return []clause.Interface{addedCondition("draft = 1")}
+}
+
+func (f draftFlag) DeleteClauses(field *schema.Field) []clause.Interface {
+	return f.UpdateClauses(field)
+}
+
+type draftNote struct {
+	ID             int `gorm:"primaryKey;autoIncrement:false"`
+	FolderID, Hits int
+	Draft          draftFlag
+}
+
+func (draftNote) AppLocks() []applock.Template {
+	return []applock.Template{{Name: "folder:{FolderID}"}}
+}
+
+func TestConditionThatOnlyAFieldAddsIsLocked(t *testing.T) {
+	each(t, func(w *world) {
+		w.tableOfRows([]draftNote{{ID: 1, FolderID: 7, Draft: 1}, {ID: 2, FolderID: 8}})
+		db, events := w.recordedPool()
+		w.wroteRows(1, db.Model(&draftNote{}).Update("hits", 1))
+		assert.Equal(w, []string{"folder:7"}, events.granted())
+		events.reset()
+		w.wroteRows(1, db.Delete(&draftNote{}))
+		assert.Equal(w, []string{"folder:7"}, events.granted())
+	})
+}
+
+func TestConditionMayEndInAComment(t *testing.T) {
+	each(t, func(w *world) {
+		w.createModels()
+		w.likePlainGORM(2, "invoice:1", func(db *gorm.DB) *gorm.DB {
+			return db.Model(&line{}).Where("amount < 30 -- open ones").Update("amount", 1)
+		})
+		w.likePlainGORM(3, "invoice:1 invoice:2", func(db *gorm.DB) *gorm.DB { return db.Where("amount < 40 -- open ones").Delete(&line{}) })
+	})
+}
+
+func TestWritesThatJoinLockTheRowsThatTheyChange(t *testing.T) {
+	const paid = "invoices.id = invoice_id AND invoices.id = 1"
+	invoices := clause.Table{Name: "invoices"}
+	updateFrom := func(db *gorm.DB) *gorm.DB {
+		return db.Model(&line{}).Clauses(clause.From{Tables: []clause.Table{invoices}}).Where(paid).Update("amount", gorm.Expr("invoices.id"))
+	}
+	manyMatches := func(db *gorm.DB) *gorm.DB {
+		return db.Model(&line{}).Clauses(clause.From{Tables: []clause.Table{invoices}}).Where("invoice_id = 1 AND invoices.id > 0").Update("amount", 1)
+	}
+	writes := map[testdb.Engine]map[string]func(*gorm.DB) *gorm.DB{
+		testdb.SQLite: {"update from": updateFrom, "many matches": manyMatches},
+		testdb.Postgres: {"update from": updateFrom, "many matches": manyMatches,
+			"delete using": func(db *gorm.DB) *gorm.DB { return db.Table("lines USING invoices").Where(paid).Delete(&line{}) }},
+		testdb.MySQL: {
+			"update join": func(db *gorm.DB) *gorm.DB {
+				return db.Model(&line{}).Table("`lines` JOIN invoices ON invoices.id = invoice_id").Where("invoices.id = 1").Update("amount", 1)
+			},
+			"delete join": func(db *gorm.DB) *gorm.DB {
+				join := clause.Join{Table: invoices, ON: clause.Where{Exprs: []clause.Expression{gorm.Expr("invoices.id = invoice_id")}}}
+				return db.Clauses(clause.Delete{Modifier: "`lines`"}, clause.From{Joins: []clause.Join{join}}).Where("invoices.id = 1").Delete(&line{})
+			}},
+	}
+	each(t, func(w *world) {
+		w.createModels()
+		for name, write := range writes[w.Engine] {
+			w.sub(name, func(w *world) { w.likePlainGORM(2, "invoice:1", write) })
+		}
+	}, testdb.SQLite, testdb.Postgres, testdb.MySQL)
+}
+
+func updateWithTableHint(db *gorm.DB) *gorm.DB {
+	return db.Model(&line{}).Table("lines WITH (ROWLOCK)").Where("amount < 30").Update("amount", 1)
+}
+
+func TestTableHintIsKept(t *testing.T) {
+	each(t, func(w *world) {
+		w.createModels()
+		w.likePlainGORM(2, "invoice:1", updateWithTableHint)
+	}, testdb.SQLServer)
+}
+
+func TestSQLServerGetsOneListOfTableHints(t *testing.T) {
+	w, peer := scripted(t, nil)
+	require.NoError(t, updateWithTableHint(w.db).Error)
+	require.NoError(t, updateWithTableHint(w.begin(w.db)).Error)
+	hinted := 0
+	for _, r := range peer.Requests() {
+		assert.NotRegexp(t, `(?i)WITH\s*\([^()]*\)\s*WITH\s*\(`, r.SQL)
+		hinted += strings.Count(r.SQL, "ROWLOCK")
+	}
+	assert.NotZero(t, hinted)
+}
+
+func TestRowThatMovesWithoutLocksIsNeverDropped(t *testing.T) {
+	each(t, func(w *world) {
+		w.createModels()
+		for _, moment := range []string{"in a hook", "before the SQL"} {
+			w.seed()
+			move := sync.OnceFunc(func() {
+				// If the check has locked the row, the move gives up, which is as good.
+				ctx, cancel := context.WithTimeout(applock.SkipModelLocks(w.Context()), time.Second)
+				defer cancel()
+				w.rival.WithContext(ctx).Model(&line{ID: 1}).Update("invoice_id", 3)
+			})
+			db := w.pool()
+			if moment == "in a hook" {
+				db = db.WithContext(withHook(w.Context(), func(string, *gorm.DB) error {
+					move()
+					return nil
+				}))
+			} else {
+				require.NoError(w, db.Callback().Update().Before("gorm:update").Register("test:move", func(*gorm.DB) { move() }))
+			}
+			if result := db.Model(&line{}).Where("id = 1").Update("amount", 11); result.Error != nil {
+				assert.Equal(w, 10, w.amountOfLine(1), moment)
+			} else {
+				assert.EqualValues(w, 1, result.RowsAffected, moment)
+				assert.Equal(w, 11, w.amountOfLine(1), moment)
+			}
+		}
+	}, servers...)
+}
+
+type claimableJob struct {
+	ID     int `gorm:"primaryKey;autoIncrement:false"`
+	Worker int
+}
+
+func (claimableJob) AppLocks() []applock.Template { return []applock.Template{{Name: "job:{ID}"}} }
+
+// claimJobsInParallel has eight workers claim size jobs at a time, with plenty left.
+func (w *world) claimJobsInParallel(size int, condition string) {
+	const workers, rounds = 8, 15
+	jobs := make([]claimableJob, 2*workers*rounds*size)
+	for i := range jobs {
+		jobs[i].ID = 1 + i
+	}
+	w.tableOfRows(jobs)
+	inParallel(workers, func(worker int) {
+		db := []*gorm.DB{w.db, w.rival}[worker%2]
+		for range rounds {
+			if !w.wroteRows(size, db.Model(&claimableJob{}).Where(condition).Update("worker", 1+worker)) {
+				return
+			}
+		}
+	})
+	assert.Equal(w, workers*rounds*size, w.countWhere(&claimableJob{}, "worker > 0"))
+}
+
+func TestEachClaimGetsAJob(t *testing.T) {
+	each(t, func(w *world) {
+		w.claimJobsInParallel(1, "id = (SELECT id FROM claimable_jobs WHERE worker = 0 ORDER BY id LIMIT 1 FOR UPDATE SKIP LOCKED)")
+	}, testdb.Postgres, testdb.MySQL)
+}
+
+// MySQL has no LIMIT in an IN subquery.
+func TestEachClaimGetsItsFullNumberOfJobs(t *testing.T) {
+	each(t, func(w *world) {
+		w.claimJobsInParallel(5, "id IN (SELECT id FROM claimable_jobs WHERE worker = 0 ORDER BY id LIMIT 5 FOR UPDATE SKIP LOCKED)")
+	}, testdb.Postgres)
+}

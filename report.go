@@ -1,0 +1,34 @@
+package applock
+
+import (
+	"fmt"
+	"reflect"
+)
+
+// ReportOnly is an option of [New] for trying model locks on a running service. The writes of the
+// given models, or of all if none is given, run exactly as in plain GORM: with no model lock, wait,
+// refusal or added condition. Each sends the observers one [EventReport], which says what would have
+// been locked or refused. Finding that out can cost a look-up, whose failure harms no transaction.
+//
+// [WithAppLock], [WithRecordLock], [LockInBatches] and [Lock] still lock.
+func ReportOnly(models ...any) Option {
+	var types []reflect.Type
+	for _, m := range models {
+		t := reflect.TypeOf(m)
+		for t != nil && (t.Kind() == reflect.Pointer || t.Kind() == reflect.Slice || t.Kind() == reflect.Array) {
+			t = t.Elem()
+		}
+		if t == nil || t.Kind() != reflect.Struct {
+			return invalidOption("ReportOnly(%T) needs a model, such as &Invoice{}", m)
+		}
+		types = append(types, t)
+	}
+	return option(func(c *config) error {
+		if c.plugin == nil {
+			return fmt.Errorf("%w: ReportOnly belongs on New, not on a call", ErrInvalid)
+		}
+		c.plugin.locker.ReportOnly = append(c.plugin.locker.ReportOnly, types...)
+		c.plugin.locker.ReportAll = c.plugin.locker.ReportAll || len(types) == 0
+		return nil
+	})
+}
