@@ -18,6 +18,8 @@ var buckets = []float64{0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.
 type metrics struct {
 	wait, age                         metric.Float64Histogram
 	acquisitions, retries, violations metric.Int64Counter
+	reports                           metric.Int64Counter
+	reportedNames                     metric.Int64Histogram
 	waiters                           metric.Int64UpDownCounter
 
 	mu sync.Mutex
@@ -28,7 +30,7 @@ type metrics struct {
 func newMetrics(meter metric.Meter) (*metrics, error) {
 	m := &metrics{open: map[uint64]time.Time{}}
 	seconds, bounds := metric.WithUnit("s"), metric.WithExplicitBucketBoundaries(buckets...)
-	var errs [7]error
+	var errs [9]error
 	m.wait, errs[0] = meter.Float64Histogram("applock.wait.duration", seconds, bounds,
 		metric.WithDescription("Time from a lock request to its outcome."))
 	m.acquisitions, errs[1] = meter.Int64Counter("applock.acquisitions", metric.WithUnit("{request}"),
@@ -47,6 +49,11 @@ func newMetrics(meter metric.Meter) (*metrics, error) {
 			o.Observe(m.oldest().Seconds())
 			return nil
 		}))
+	m.reports, errs[7] = meter.Int64Counter("applock.reports", metric.WithUnit("{write}"),
+		metric.WithDescription("Writes under ReportOnly, by what would have happened."))
+	m.reportedNames, errs[8] = meter.Int64Histogram("applock.report.names", metric.WithUnit("{name}"),
+		metric.WithExplicitBucketBoundaries(0, 1, 2, 5, 10, 100, 500, 1000, 10000),
+		metric.WithDescription("Names that a write under ReportOnly would have locked."))
 	return m, errors.Join(errs[:]...)
 }
 
@@ -63,6 +70,11 @@ func (m *metrics) record(ctx context.Context, e applock.Event) {
 		m.retries.Add(ctx, 1, metric.WithAttributes(ownerOf(e)))
 	case applock.EventOrder:
 		m.violations.Add(ctx, 1)
+	case applock.EventReport:
+		m.reports.Add(ctx, 1, metric.WithAttributes(verdictOf(e)))
+		if e.Err == nil {
+			m.reportedNames.Record(ctx, int64(len(e.Locks)))
+		}
 	case applock.EventHold:
 		// A session lock is held for long on purpose, and would hide a leaked transaction.
 		if !e.Session {

@@ -1,5 +1,6 @@
 // Package otelapplock reports what applock's locks do as OpenTelemetry metrics, with a span
-// for each wait. Lock names never become metric labels, so the number of series is fixed.
+// for each wait and each report. Lock names never become metric labels, so the number of series
+// is fixed.
 package otelapplock
 
 import (
@@ -49,8 +50,11 @@ func New(config Config) (*Observer, error) {
 // Observe implements [applock.Observer].
 func (o *Observer) Observe(ctx context.Context, e applock.Event) {
 	o.metrics.record(ctx, e)
-	if e.Kind == applock.EventResult {
+	switch e.Kind {
+	case applock.EventResult:
 		traceWait(ctx, o.tracer, e)
+	case applock.EventReport:
+		traceReport(ctx, o.tracer, e)
 	}
 }
 

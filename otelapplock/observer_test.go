@@ -93,6 +93,10 @@ func (f *fixture) collect(t *testing.T) map[string]float64 {
 				for _, p := range points.DataPoints {
 					series[key(p.Attributes)] = p.Value
 				}
+			case metricdata.Histogram[int64]:
+				for _, p := range points.DataPoints {
+					series[key(p.Attributes)], series[key(p.Attributes)+".sum"] = float64(p.Count), float64(p.Sum)
+				}
 			case metricdata.Histogram[float64]:
 				for _, p := range points.DataPoints {
 					series[key(p.Attributes)], series[key(p.Attributes)+".sum"] = float64(p.Count), p.Sum

@@ -35,13 +35,17 @@ func traceWait(ctx context.Context, tracer trace.Tracer, e applock.Event) {
 		about = applock.Claim{Resource: refusal.Resource, Mode: refusal.Mode}
 		span.SetAttributes(attribute.String("applock.stage", string(refusal.Stage)))
 	}
-	span.SetAttributes(attribute.String("applock.resource", clip(about.Resource)), attribute.String("applock.mode", about.Mode.String()))
+	span.SetAttributes(attributesOf(about)...)
 	if e.Err != nil {
 		span.SetStatus(codes.Error, string(e.Outcome))
 	}
 }
 
+func attributesOf(c applock.Claim) []attribute.KeyValue {
+	return []attribute.KeyValue{attribute.String("applock.resource", clip(c.Resource, maxResourceBytes)), attribute.String("applock.mode", c.Mode.String())}
+}
+
 // clip drops a split character, because exporters refuse invalid UTF-8.
-func clip(name string) string {
-	return strings.ToValidUTF8(name[:min(len(name), maxResourceBytes)], "")
+func clip(text string, bytes int) string {
+	return strings.ToValidUTF8(text[:min(len(text), bytes)], "")
 }

@@ -1,5 +1,6 @@
 // Package slogapplock warns, through log/slog, of slow waits for applock's locks, long holds and
-// order violations, each with the file and line of the code that asked for the lock.
+// order violations, each with the file and line of the code that asked for the lock. It also
+// logs what writes under [applock.ReportOnly] would have locked.
 package slogapplock
 
 import (
@@ -11,6 +12,7 @@ import (
 	"time"
 
 	"github.com/gorm-applock/applock"
+	"github.com/gorm-applock/applock/internal/gormx"
 )
 
 // Config sets the logger and the thresholds. The zero Config has the defaults.
@@ -29,8 +31,9 @@ type Config struct {
 // Observer is an [applock.Observer]. Make one with [New]. It needs no closing: it keeps nothing
 // of a transaction that has ended.
 type Observer struct {
-	config Config
-	holds  sync.Map // Event.Holder to *hold
+	config  Config
+	holds   sync.Map // Event.Holder to *hold
+	reports reportCounts
 }
 
 // New returns an observer for [applock.Observe].
@@ -65,33 +68,41 @@ func (o *Observer) Observe(ctx context.Context, e applock.Event) {
 		}
 	case applock.EventEnd:
 		o.unwatch(ctx, e)
+	case applock.EventReport:
+		o.report(ctx, e)
 	}
 }
 
 // origin is who asked for what.
 type origin struct {
-	stack    stack
+	stack    gormx.Stack
 	resource string
 	count    int
 }
 
 // originOf must run on the requesting goroutine.
 func originOf(e applock.Event) origin {
-	from := origin{stack: currentStack(), count: len(e.Locks)}
+	from := origin{stack: gormx.CurrentStack(), count: len(e.Locks)}
 	if len(e.Locks) > 0 {
 		from.resource = e.Locks[0].Resource
 	}
 	return from
 }
 
-// warn builds the record itself, so that a handler's AddSource names the caller too.
+func (o *Observer) handler() slog.Handler { return cmp.Or(o.config.Logger, slog.Default()).Handler() }
+
 func (o *Observer) warn(ctx context.Context, message string, from origin, attrs ...slog.Attr) {
-	handler := cmp.Or(o.config.Logger, slog.Default()).Handler()
-	if !handler.Enabled(ctx, slog.LevelWarn) {
+	o.log(ctx, slog.LevelWarn, message, from, attrs...)
+}
+
+// log builds the record itself, so that a handler's AddSource names the caller too.
+func (o *Observer) log(ctx context.Context, level slog.Level, message string, from origin, attrs ...slog.Attr) {
+	handler := o.handler()
+	if !handler.Enabled(ctx, level) {
 		return
 	}
-	pc, place := from.stack.caller()
-	record := slog.NewRecord(time.Now(), slog.LevelWarn, message, pc)
+	pc, place := from.stack.Caller()
+	record := slog.NewRecord(time.Now(), level, message, pc)
 	record.AddAttrs(slog.String("caller", place), slog.String("resource", fmt.Sprintf("%.200s", from.resource)), slog.Int("count", from.count))
 	record.AddAttrs(attrs...)
 	_ = handler.Handle(ctx, record) // as in slog.Logger, there is nobody to tell

@@ -33,12 +33,15 @@ func (invoice) AppLocks() []applock.Template { return []applock.Template{{Name: 
 // warnings is a slog.Handler that flattens each record.
 type warnings chan map[string]string
 
-func (warnings) Enabled(_ context.Context, level slog.Level) bool { return level == slog.LevelWarn }
+func (warnings) Enabled(_ context.Context, level slog.Level) bool { return level >= slog.LevelInfo }
 func (w warnings) WithAttrs([]slog.Attr) slog.Handler             { return w }
 func (w warnings) WithGroup(string) slog.Handler                  { return w }
 
 func (w warnings) Handle(_ context.Context, r slog.Record) error {
-	fields := map[string]string{"msg": r.Message, "source": fmt.Sprintf("%s:%d", r.Source().File, r.Source().Line)}
+	fields := map[string]string{"msg": r.Message}
+	if source := r.Source(); source != nil {
+		fields["source"] = fmt.Sprintf("%s:%d", source.File, source.Line)
+	}
 	r.Attrs(func(a slog.Attr) bool {
 		fields[a.Key] = a.Value.String()
 		return true

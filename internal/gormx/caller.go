@@ -1,30 +1,30 @@
-package slogapplock
+package gormx
 
 import (
 	"fmt"
 	"reflect"
 	"runtime"
 	"strings"
-
-	"github.com/gorm-applock/applock"
 )
 
-var module = reflect.TypeFor[applock.Event]().PkgPath()
+var module = strings.TrimSuffix(reflect.TypeFor[Stack]().PkgPath(), "/internal/gormx")
 
-// stack is unresolved, because one is taken for every hold and few are ever logged.
-type stack []uintptr
+// Stack is an observer's call stack. It is unresolved, because many are taken and few are shown.
+type Stack []uintptr
 
-func currentStack() stack {
+// CurrentStack returns its caller's stack.
+func CurrentStack() Stack {
 	for size := 32; ; size *= 4 {
-		pcs := make(stack, size)
+		pcs := make(Stack, size)
 		if n := runtime.Callers(2, pcs); n < size {
 			return pcs[:n]
 		}
 	}
 }
 
-// caller finds the code that asked for the lock, as slog's program counter and as file:line.
-func (s stack) caller() (pc uintptr, place string) {
+// Caller finds the code that asked for the lock, as slog's program counter and as file:line.
+// GORM's own utils.FileWithLineNum would stop at the plugin.
+func (s Stack) Caller() (pc uintptr, place string) {
 	// Frames before the root package's are observers, and one of the user's may wrap this one.
 	pastObservers := false
 	for frames, more := runtime.CallersFrames(s), true; more; {
