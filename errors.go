@@ -26,7 +26,7 @@ var (
 	ErrNoTransaction = lock.ErrNoTransaction
 	// ErrNotInstalled means that the plugin is not registered on the *gorm.DB.
 	ErrNotInstalled = errors.New("applock: the plugin is not installed; call db.Use(applock.New())")
-	// ErrNotHeld means that [Release] found no [Acquire] to undo.
+	// ErrNotHeld means that [Release] found no [Acquire] to undo, or [Fence] no session lock.
 	ErrNotHeld = lock.ErrNotHeld
 	// ErrUnsupported means that the contract cannot be kept for this engine or statement.
 	ErrUnsupported = lock.ErrUnsupported

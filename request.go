@@ -19,8 +19,14 @@ var (
 
 // request applies opts, and returns the request for resources.
 func (c *config) request(resources []string, opts []Option) (acquire.Request, error) {
+	if c.Semaphore.Slots == 0 && len(resources) > 0 {
+		c.Semaphore.Name = resources[0] // for Slots, if that is among opts
+	}
 	if err := c.apply(opts); err != nil {
 		return acquire.Request{}, err
+	}
+	if c.Semaphore.Slots == 0 {
+		c.Semaphore.Name = ""
 	}
 	locks := make([]lock.Lock, 0, len(resources)+len(c.also))
 	add := func(resource string, mode Mode) {

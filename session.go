@@ -9,31 +9,36 @@ import (
 	"github.com/gorm-applock/applock/internal/session"
 )
 
-// WithSessionLock runs fn while a dedicated connection holds the lock on resource. It is
+// WithSessionLock runs fn while it holds the lock on resource outside any transaction. It is
 // for work that spans transactions, such as a nightly job.
 //
 // A [Heartbeat] checks the lock. If it is lost, ctx ends with the cause [ErrLockLost], and
-// the call returns that error even if fn returns nil. The lock does not fence fn's writes,
-// which run on other connections: pass ctx to them, and guard what must not happen twice.
+// the call returns that error even if fn returns nil. fn's writes run on other connections:
+// pass ctx to them, and call [Fence] in those that must not commit after a loss.
 //
-// Holders are capped at one less than the pool's size, so that their work can get a
-// connection. Requesting a name that ctx already holds fails at once with [ErrDeadlock].
-// SQLite has no session locks.
+// Session locks share a few connections, and always leave one of the pool for their work.
+// Requesting a name that ctx already holds fails at once with [ErrDeadlock]. SQLite has no
+// session locks.
 func WithSessionLock(db *gorm.DB, resource string, fn func(ctx context.Context) error, opts ...Option) error {
-	c, err := newCall(db, []string{resource}, opts)
-	switch {
-	case err != nil:
-		return err
-	case fn == nil:
-		return errNilFunc
-	case c.hasAlso:
-		return errAlso
-	}
-	if err := session.Check(c.Route); err != nil {
+	c, err := newSessionCall(db, resource, fn != nil, opts)
+	if err != nil {
 		return err
 	} else if db.DryRun {
 		return fn(c.Ctx)
 	}
-	c.Owner = engine.Session
 	return c.plugin.sessions.Run(c.Attempt, fn)
+}
+
+func newSessionCall(db *gorm.DB, resource string, hasFunc bool, opts []Option) (call, error) {
+	c, err := newCall(db, []string{resource}, opts)
+	switch {
+	case err != nil:
+		return c, err
+	case !hasFunc:
+		return c, errNilFunc
+	case c.hasAlso:
+		return c, errAlso
+	}
+	c.Owner = engine.Session
+	return c, session.Check(c.Route)
 }

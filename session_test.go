@@ -95,8 +95,9 @@ func TestKilledSessionEndsTheContextEveryTime(t *testing.T) {
 	each(t, func(w *world) {
 		inParallel(map[bool]int{false: 20, true: 1}[w.Babelfish], func(worker int) {
 			name := applock.Name("job", worker)
+			db := w.pool() // or the workers would share the connection that is killed
 			for range 5 {
-				assert.ErrorIs(w, applock.WithSessionLock(w.db, name, func(ctx context.Context) error {
+				assert.ErrorIs(w, applock.WithSessionLock(db, name, func(ctx context.Context) error {
 					w.Kill(w, w.holderOf(name))
 					<-ctx.Done()
 					assert.ErrorIs(w, context.Cause(ctx), applock.ErrLockLost)

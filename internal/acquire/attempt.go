@@ -18,6 +18,10 @@ type Attempt struct {
 	Budget
 	// Final is set by a try that must not be repeated.
 	Final bool
+	// Busy says that the last request failed only because somebody else holds a name.
+	Busy bool
+	// Taken are the locks that were granted, in the caller's order, if the request left a choice.
+	Taken []lock.Lock
 }
 
 const (
@@ -32,7 +36,9 @@ func (a *Attempt) Retry(try func(*Attempt) error) error {
 	for n := 1; ; n++ {
 		next := *a
 		next.Budget = NewBudget(a.Ctx, a.Timeout)
+		next.Busy = false
 		err := try(&next)
+		a.Busy = next.Busy
 		if err == nil || n > a.Retries || !next.mayRetry(err) {
 			return err
 		}
@@ -47,7 +53,7 @@ func (a *Attempt) Retry(try func(*Attempt) error) error {
 }
 
 func (a *Attempt) mayRetry(err error) bool {
-	if a.Final || (a.Joined != nil && a.Owner == engine.Transaction) || errors.Is(err, lock.ErrCommitUnknown) || errors.Is(err, errHeldByContext) {
+	if a.Final || (a.Try && a.Busy) || (a.Joined != nil && a.Owner == engine.Transaction) || errors.Is(err, lock.ErrCommitUnknown) || errors.Is(err, ErrHeldByContext) {
 		return false
 	}
 	fault := a.Engine.Classify(err)

@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	"github.com/gorm-applock/applock/internal/engine"
+	"github.com/gorm-applock/applock/internal/lock"
 )
 
 type holdersKey struct{}
@@ -20,17 +21,22 @@ func holdersOf(ctx context.Context) []*Holder {
 	return holders
 }
 
-var errHeldByContext = errors.New("the context already holds this name as a session lock")
+// ErrHeldByContext is the cause of a deadlock with the caller's own session lock.
+var ErrHeldByContext = errors.New("the context already holds this name as a session lock")
 
 // checkContextHolders refuses a request that would wait for its own caller, in a cycle that the
 // server cannot see.
 func (a *Attempt) checkContextHolders() error {
-	for _, h := range holdersOf(a.Ctx) {
-		for i, l := range a.Locks {
-			if _, held := h.Grant(l.Key); held && h.Pool == a.Pool {
-				return a.Refusal(StageQueue, engine.Answer{Code: engine.Deadlock, At: i, Cause: errHeldByContext})
-			}
-		}
+	holders := holdersOf(a.Ctx)
+	if len(holders) == 0 || a.limit > 0 {
+		return nil
 	}
-	return nil
+	held := func(l lock.Lock) bool {
+		return slices.ContainsFunc(holders, func(h *Holder) bool { return h.Pool == a.Pool && h.Holds(l.Key) })
+	}
+	at := slices.IndexFunc(a.Locks, held)
+	if at < 0 || a.Picks() && slices.ContainsFunc(a.slots(), func(slot lock.Lock) bool { return !held(slot) }) {
+		return nil
+	}
+	return a.Refusal(StageQueue, engine.Answer{Code: engine.Deadlock, At: at, Cause: ErrHeldByContext})
 }

@@ -41,6 +41,9 @@ const (
 // Emit sends the observers an event about the attempt's locks.
 func (a *Attempt) Emit(e Event) {
 	e.Locks, e.Owner = a.Locks, a.Owner
+	if e.Kind == EventHold && a.limit > 0 {
+		e.Locks = a.Granted()
+	}
 	emit(a.Ctx, a.Observers, e)
 }
 
@@ -67,6 +70,7 @@ func (a *Attempt) Observed(try func() (waited bool, err error)) error {
 	} else {
 		waited, err = try()
 	}
+	a.Busy = errors.Is(err, lock.ErrTimeout) && !errors.Is(err, ErrNoConnection) && !errors.Is(err, errNoAnswer)
 	return err
 }
 

@@ -52,34 +52,46 @@ func NewHolder(a *Attempt, open func() bool) *Holder {
 	return h
 }
 
+// Waiting has Inspect list h as a waiter for locks, until done.
+func (h *Holder) Waiting(locks []lock.Lock) (done func()) {
+	h.setAsking(slices.Clone(locks))
+	return func() { h.setAsking(nil) }
+}
+
 func (h *Holder) setAsking(locks []lock.Lock) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	h.asking, h.asked = locks, time.Now()
 }
 
-// Record notes that r's locks were granted.
-func (h *Holder) Record(r *Request) {
+// Record notes that the attempt was granted.
+func (h *Holder) Record(a *Attempt) {
+	locks := a.Granted()
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	if h.grants == nil {
-		h.grants = make(map[lock.Key]Grant, len(r.Locks))
+		h.grants = make(map[lock.Key]Grant, len(locks))
 	}
-	for _, l := range r.Locks {
+	for _, l := range locks {
 		g, held := h.grants[l.Key]
 		if !held {
 			g.Mode = l.Mode
 		}
 		g.Mode = g.Mode.Combine(l.Mode)
-		if r.Releasable {
+		if a.Releasable {
 			g.Acquired++
 		} else {
 			g.Protects = true
 		}
 		h.grants[l.Key] = g
-		if l.Compare(h.highest) > 0 {
-			h.highest = l.Key
-		}
+		h.raiseHighest(l.Key)
+	}
+}
+
+// raiseHighest leaves out companions, which are outside the order: Fence may come at any point.
+func (h *Holder) raiseHighest(key lock.Key) {
+	if key.Compare(h.highest) > 0 && !key.IsCompanion() {
+		h.highest = key
 	}
 }
 
@@ -110,9 +122,16 @@ func (h *Holder) Released(key lock.Key) {
 	}
 	delete(h.grants, key)
 	h.highest = lock.Key{}
-	if len(h.grants) > 0 {
-		h.highest = slices.MaxFunc(slices.Collect(maps.Keys(h.grants)), lock.Key.Compare)
+	for held := range h.grants {
+		h.raiseHighest(held)
 	}
+	h.Pool.queue.Freed(slices.Values([]lock.Key{key}))
+}
+
+// Holds reports whether key was granted.
+func (h *Holder) Holds(key lock.Key) bool {
+	_, held := h.Grant(key)
+	return held
 }
 
 // Grant returns how key is held, if it is.
@@ -134,7 +153,7 @@ func (h *Holder) Compare(locks []lock.Lock) (added []lock.Lock, total int, order
 			added = append(added, l)
 		}
 		switch {
-		case orderErr != nil:
+		case orderErr != nil || l.IsCompanion():
 		case held && !g.Mode.Covers(l.Mode):
 			orderErr = fmt.Errorf("%w: %.200q is upgraded from %s to %s", lock.ErrLockOrder, l.Name, g.Mode, l.Mode)
 		case !held && l.Compare(h.highest) < 0:
@@ -156,9 +175,10 @@ func (h *Holder) End() {
 	h.ticket.Leave()
 	h.Pool.holders.Delete(h)
 	h.mu.Lock()
-	id, since, ctx, observers := h.id, h.since, h.ctx, h.observers
+	id, since, ctx, observers, grants := h.id, h.since, h.ctx, h.observers, h.grants
 	h.id, h.grants = 0, nil
 	h.mu.Unlock()
+	h.Pool.queue.Freed(maps.Keys(grants))
 	if id != 0 {
 		emit(ctx, observers, Event{Kind: EventEnd, Owner: h.owner, Holder: id, Age: time.Since(since)})
 	}

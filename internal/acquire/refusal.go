@@ -32,6 +32,9 @@ type Refusal struct {
 // Refusal is the error for an answer that is no grant.
 func (a *Attempt) Refusal(stage Stage, answer engine.Answer) error {
 	code, err := answer.Code, answer.Cause
+	if errors.Is(err, ErrNoConnection) {
+		stage = StagePool
+	}
 	switch {
 	case code == 0:
 		code, err = engine.Invalid, engine.ErrNoCode
@@ -51,12 +54,22 @@ func (a *Attempt) Refusal(stage Stage, answer engine.Answer) error {
 	return a.describe(stage, answer.At, code, err)
 }
 
+// These are the causes of timeouts that say nothing about the name.
+var (
+	ErrNoConnection = errors.New("no connection was available")
+	errNoAnswer     = errors.New("the server did not answer")
+)
+
 // Failure is the error for a step, run under ctx, that got no answer.
 func (a *Attempt) Failure(ctx context.Context, stage Stage, err error) error {
-	if ctx.Err() != nil {
-		return a.Refusal(stage, engine.Answer{Code: engine.TimedOut})
+	switch {
+	case ctx.Err() == nil:
+		return a.Describe(stage, fmt.Errorf("applock: lock request failed: %w", err))
+	case stage == StagePool:
+		return a.Refusal(stage, engine.Answer{Code: engine.TimedOut, Cause: ErrNoConnection})
+	default:
+		return a.Refusal(stage, engine.Answer{Code: engine.TimedOut, Cause: errNoAnswer})
 	}
-	return a.Describe(stage, fmt.Errorf("applock: lock request failed: %w", err))
 }
 
 // Describe is the error for a request that failed with err.

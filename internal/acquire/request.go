@@ -20,9 +20,16 @@ type Options struct {
 	Heartbeat time.Duration
 	Retries   int
 	Isolation sql.IsolationLevel
+	Semaphore Semaphore
 	Inherited
 	// NewError makes the public error for a refusal.
 	NewError func(Refusal) error
+}
+
+// Semaphore makes a request for Name one for any of its slots. The zero value is none.
+type Semaphore struct {
+	Name  string
+	Slots int
 }
 
 // Inherited are the options that also govern the requests made inside a call's fn.
@@ -42,6 +49,11 @@ type Request struct {
 	Owner engine.Owner
 	// Releasable marks an Acquire, which Release can undo.
 	Releasable bool
+	// Try marks a call that reports a busy name as no error, and so does not retry it.
+	Try bool
+	// candidates are Locks in the caller's order, if only up to limit of them are wanted.
+	candidates []lock.Lock
+	limit      int
 }
 
 // With returns the same request for other locks, or why they cannot be sent. It sorts them in place.
@@ -55,8 +67,24 @@ func (r Request) With(locks []lock.Lock) (Request, error) {
 			return r, err
 		}
 	}
-	return r, nil
+	return r, r.checkSemaphore()
 }
+
+// checkSemaphore also keeps the slots from applying to names that are added later, such as a model's.
+func (r Request) checkSemaphore() error {
+	switch s := r.Semaphore; {
+	case s.Slots == 0:
+		return nil
+	case len(r.Locks) != 1 || r.Locks[0].Name != s.Name || r.Locks[0].Mode != lock.Exclusive:
+		return ErrSlotsNeedOneName
+	case s.Slots > r.MaxLocks:
+		return fmt.Errorf("%w: Slots(%d) asks the server about %[2]d names, and MaxLocks is %d", lock.ErrTooManyLocks, s.Slots, r.MaxLocks)
+	}
+	return nil
+}
+
+// ErrSlotsNeedOneName is the error for Slots anywhere else.
+var ErrSlotsNeedOneName = fmt.Errorf("%w: Slots belongs on a call for one name in Exclusive mode, with no Also and no model locks", lock.ErrInvalid)
 
 // CheckCount refuses more names than MaxLocks.
 func (o Inherited) CheckCount(names int) error {

@@ -16,6 +16,10 @@ type Engine interface {
 	Effective(lock.Mode) lock.Mode
 	// Acquire takes all of the locks, in order, or none. After a refusal the
 	// connection is as it was; after an error its state is in doubt.
+	//
+	// For the owner Session the locks are candidates, of which it takes the first that is free
+	// and whose companion is free too. It takes and drops that companion. Only a request with one
+	// candidate may wait, and the connection must hold none of them.
 	Acquire(ctx context.Context, c Conn, r Request) (Answer, error)
 	// Needed picks what an open transaction must ask for: all that is wanted if a rollback to
 	// a savepoint may have freed it, or else only what was never granted.
@@ -58,6 +62,17 @@ type Server interface {
 	Held(ctx context.Context, c Conn, owner Owner, key lock.Key) (lock.Mode, error)
 	// ReleaseSession frees a session lock, and reports whether it was held.
 	ReleaseSession(ctx context.Context, c Conn, l lock.Lock) (bool, error)
+}
+
+// SessionKeeper keeps a transaction open on a connection with session locks, from its first request.
+type SessionKeeper interface {
+	Engine
+	// CheckSession reports whether c holds key, and replaces the transaction if others wait for its end.
+	CheckSession(ctx context.Context, c Conn, key lock.Key, heartbeat time.Duration) (bool, error)
+	// RestartSession replaces the transaction, which may have failed. The locks stay.
+	RestartSession(ctx context.Context, c Conn, heartbeat time.Duration) error
+	// EndSession ends the transaction, after the last lock was released.
+	EndSession(ctx context.Context, c Conn) error
 }
 
 // Embedded has one lock that stands for all names. No network can stall a call or leave a

@@ -55,15 +55,20 @@ func mysqlName(database string, key lock.Key) string {
 	return hex.EncodeToString(sum[:])
 }
 
+const mysqlDatabase = "CAST(IFNULL(DATABASE(), '') AS BINARY)"
+
+func mysqlDatabaseIs(name string) string {
+	return mysqlDatabase + " = x'" + hex.EncodeToString([]byte(name)) + "'"
+}
+
 // evaluate returns the integer expression that build makes for the connection's
 // database. It takes a second try if the database is not the one last seen.
 func (m *mysql) evaluate(ctx context.Context, c Conn, build func(database string) string) (sql.NullInt64, error) {
-	const current = "CAST(IFNULL(DATABASE(), '') AS BINARY)"
 	assumed := m.lastDatabase()
 	for {
 		var actual string
 		var value sql.NullInt64
-		query := "SELECT " + current + ", IF(" + current + " = x'" + hex.EncodeToString([]byte(assumed)) + "', " + build(assumed) + ", NULL)"
+		query := "SELECT " + mysqlDatabase + ", IF(" + mysqlDatabaseIs(assumed) + ", " + build(assumed) + ", NULL)"
 		if err := c.row(ctx, query, &actual, &value); err != nil || actual == assumed {
 			return value, err
 		}
@@ -83,53 +88,76 @@ func (m *mysql) lastDatabase() string {
 const mysqlWritable = "CONCAT(@@read_only) IN ('0', 'OFF') AND NOT @@innodb_read_only"
 
 func (m *mysql) Acquire(ctx context.Context, c Conn, r Request) (Answer, error) {
+	switch {
+	case r.Owner == Session:
+		return m.lockSession(ctx, c, r)
+	case r.Limit > 0:
+		return m.lockFree(ctx, c, r)
+	}
+	// It stops at the first name that is not granted.
+	position, refusal, err := m.walk(ctx, c, r.Locks, func(calls *strings.Builder, database string, i int) {
+		fmt.Fprintf(calls, "CASE GET_LOCK('%s', %s) WHEN 1 THEN NULL WHEN 0 THEN %d ELSE -%[3]d END",
+			mysqlName(database, r.Locks[i].Key), mysqlWait(r.Wait, i, r.Locks[i].NoWait), i+1)
+	})
+	switch {
+	case err != nil || refusal.Code != 0:
+		return refusal, err
+	case position == 0:
+		return Answer{Code: Granted}, nil
+	}
+	_, err = m.release(ctx, c, keysOf(r.Locks[:position-1]))
+	return Answer{Code: TimedOut, At: position - 1}, err
+}
+
+// walk evaluates an expression for each lock until one is not NULL, and returns that value, or else
+// 0. The value is the lock's position, negated if its wait was interrupted. If the server broke the
+// statement off, walk releases all that it may have taken and returns a refusal.
+func (m *mysql) walk(ctx context.Context, c Conn, locks []lock.Lock, write func(calls *strings.Builder, database string, i int), more ...lock.Key) (int, Answer, error) {
 	start := time.Now()
-	// COALESCE stops at the first name that is not granted, and gives its position,
-	// negated if the wait was interrupted.
 	const readOnly = math.MaxInt32
 	position, err := m.evaluate(ctx, c, func(database string) string {
 		var calls strings.Builder
-		calls.Grow(220 * len(r.Locks))
-		for i, l := range r.Locks {
-			fmt.Fprintf(&calls, "CASE GET_LOCK('%s', %s) WHEN 1 THEN NULL WHEN 0 THEN %d ELSE -%[3]d END, ",
-				mysqlName(database, l.Key), mysqlWait(r.Wait, i, l.NoWait), i+1)
+		calls.Grow(220 * len(locks))
+		for i := range locks {
+			write(&calls, database, i)
+			calls.WriteString(", ")
 		}
 		return "COALESCE(IF(" + mysqlWritable + ", NULL, " + strconv.Itoa(readOnly) + "), " + calls.String() + "0)"
 	})
-	var answer Answer
-	taken := r.Locks // an error does not say how far the statement got
+	var refusal Answer
 	switch number := mysqlNumber(err); {
 	case number == mysqlDeadlock || number == mysqlUserLockDeadlock:
-		answer = Answer{Code: Deadlock, Cause: err}
+		refusal = Answer{Code: Deadlock, Cause: err}
 	case number == mysqlStatementTimeout || number == mariaStatementTimeout:
-		answer = Answer{Code: TimedOut, Cause: err}
+		refusal = Answer{Code: TimedOut, Cause: err}
 	case number == mysqlInterrupted:
-		answer = Answer{Code: Canceled, Cause: err}
+		refusal = Answer{Code: Canceled, Cause: err}
 	case err != nil:
-		return Answer{}, err
+		return 0, Answer{}, err
 	case !position.Valid:
-		return Answer{}, ErrNoCode
-	case position.Int64 == 0:
-		return Answer{Code: Granted}, nil
+		return 0, Answer{}, ErrNoCode
 	case position.Int64 == readOnly:
-		return onReplica, nil
-	case position.Int64 > 0:
-		answer = Answer{Code: TimedOut, At: int(position.Int64) - 1}
-		taken = r.Locks[:answer.At]
+		return 0, onReplica, nil
+	case position.Int64 >= 0:
+		return int(position.Int64), Answer{}, nil
 	default:
 		// KILL QUERY and the limit on statements look alike. Each server runs one of the comments.
 		waited, limit := time.Since(start), 0.0
 		if err := c.row(ctx, "SELECT /*M! 1000 * @@max_statement_time + */ /*!50700 @@max_execution_time + */ 0", &limit); err != nil {
-			return Answer{}, err
+			return 0, Answer{}, err
 		}
-		answer = interrupted(int(-position.Int64)-1, waited, time.Duration(limit*float64(time.Millisecond)), "limit on statements")
+		refusal = interrupted(int(-position.Int64)-1, waited, time.Duration(limit*float64(time.Millisecond)), "limit on statements")
 	}
-	keys := make([]lock.Key, len(taken))
-	for i, l := range taken {
+	_, err = m.release(ctx, c, append(keysOf(locks), more...))
+	return 0, refusal, err
+}
+
+func keysOf(locks []lock.Lock) []lock.Key {
+	keys := make([]lock.Key, len(locks))
+	for i, l := range locks {
 		keys[i] = l.Key
 	}
-	_, err = m.release(ctx, c, keys)
-	return answer, err
+	return keys
 }
 
 // mysqlWait is what is left of wait for the name at position i. MariaDB honours
@@ -164,10 +192,6 @@ func (m *mysql) release(ctx context.Context, c Conn, keys []lock.Key) (bool, err
 		return "LEAST(1" + calls.String() + ")"
 	})
 	return all.Int64 == 1, err
-}
-
-func (m *mysql) ReleaseSession(ctx context.Context, c Conn, l lock.Lock) (bool, error) {
-	return m.release(ctx, c, []lock.Key{l.Key})
 }
 
 func (m *mysql) Held(ctx context.Context, c Conn, _ Owner, key lock.Key) (lock.Mode, error) {

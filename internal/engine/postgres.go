@@ -113,9 +113,12 @@ const (
 func (p *postgres) Acquire(ctx context.Context, c Conn, r Request) (Answer, error) {
 	start := time.Now()
 	acquire := p.lockTransaction
-	if r.Owner == Session {
+	switch {
+	case r.Owner == Session:
 		acquire = p.lockSession
-	} else if r.Unused {
+	case r.Limit > 0:
+		acquire = p.lockFree
+	case r.Unused:
 		acquire = p.lockFirst
 	}
 	answer, err := acquire(ctx, c, r)
@@ -175,11 +178,7 @@ func pgFailure(r Request, err error) (Answer, error) {
 const pgQueryCanceled = "57014"
 
 func (p *postgres) lockMany(ctx context.Context, c Conn, r Request) (Answer, error) {
-	begin := ""
-	if r.Owner == Session {
-		begin = pgBeginSession
-	}
-	code, err := c.Exec(ctx, begin+p.lockBlock(r, true)+pgSelectAnswer)
+	code, err := c.Exec(ctx, p.lockBlock(r, true)+pgSelectAnswer)
 	if err != nil {
 		return pgFailure(r, err)
 	}
@@ -239,8 +238,6 @@ func pgOwnLocks(key int64) string {
 	return "pg_locks l WHERE " + pgLocksOn(key) + " AND l.granted AND l.pid = pg_backend_pid()"
 }
 
-// Held answers with a row count, as a statement without parameters is sent whole
-// and leaves no portal, and so no snapshot, open under a session lock.
 func (*postgres) Held(ctx context.Context, c Conn, _ Owner, key lock.Key) (lock.Mode, error) {
 	rows, err := c.Exec(ctx, "SELECT FROM generate_series(1, (SELECT max(CASE l.mode WHEN 'ExclusiveLock' THEN 2 ELSE 1 END) FROM "+pgOwnLocks(postgresKey(key))+"))")
 	return [...]lock.Mode{lock.NoLock, lock.Shared, lock.Exclusive}[rows], err

@@ -26,12 +26,28 @@ type Request struct {
 	Owner Owner
 	// Wait bounds all locks together; it may be 0 or lock.Forever.
 	Wait time.Duration
-	// Joined says that the transaction was open before, and goes on after a refusal.
+	// Joined says that the transaction was open before, and goes on after a refusal. For a session
+	// lock it says that the connection has been asked for one before.
 	Joined bool
 	// Unused says that the transaction has sent nothing but BEGIN, at the level Isolation.
 	Unused     bool
 	Isolation  sql.IsolationLevel
 	AllowStale bool
+	// Limit, if set, makes Locks candidates, all in one mode: up to Limit of those that are free
+	// are taken, in order and without a wait. None is TimedOut.
+	Limit int
+	// Holds says which candidates the transaction was granted before.
+	Holds func(lock.Key) bool
+	// Heartbeat is the longest time between the statements of a connection with session locks.
+	Heartbeat time.Duration
+}
+
+// took is the answer for the candidates that were taken.
+func took(taken []lock.Lock) Answer {
+	if len(taken) == 0 {
+		return Answer{Code: TimedOut}
+	}
+	return Answer{Code: Granted, Taken: taken}
 }
 
 // Code is an answer. The refusals are numbered as by sp_getapplock.
@@ -54,6 +70,8 @@ type Answer struct {
 	At int
 	// Cause, if any, says more about a refusal.
 	Cause error
+	// Taken are the candidates that were granted, for a request with a Limit or a session lock.
+	Taken []lock.Lock
 }
 
 // Granted reports whether the locks are held.
@@ -62,7 +80,10 @@ func (a Answer) Granted() bool { return a.Code == Granted || a.Code == GrantedAf
 // ErrNoCode is the error for a reply that is neither a grant nor a refusal.
 var ErrNoCode = fmt.Errorf("%w: the server sent no return code", lock.ErrInvalid)
 
-var onReplica = Answer{Code: Invalid, Cause: fmt.Errorf("%w: the database is read-only, and a lock on a replica excludes nobody on the primary", lock.ErrUnsupported)}
+// ErrReadOnly is the cause of a replica's refusal.
+var ErrReadOnly = fmt.Errorf("%w: the database is read-only, and a lock on a replica excludes nobody on the primary", lock.ErrUnsupported)
+
+var onReplica = Answer{Code: Invalid, Cause: ErrReadOnly}
 
 // interrupted is the answer for a wait that the server broke off after so long. Past its own
 // limit on statements, which may be 0 for none, that is a timeout.

@@ -54,24 +54,28 @@ BEGIN
 END;
 SET @code = @last;`
 
-	tsqlAcquire = `DECLARE @start datetime2 = SYSUTCDATETIME(), @mode varchar(32), @wait int;
+	tsqlEachRequest = `DECLARE @start datetime2 = SYSUTCDATETIME(), @mode varchar(32), @wait int;
 IF CAST(DATABASEPROPERTYEX(DB_NAME(), 'Updateability') AS nvarchar(128)) = N'READ_ONLY' BEGIN SET @code = -1000; RETURN; END;
 ` + tsqlEachLock + `	SET @mode = CASE LEFT(@flags, 1) WHEN N'1' THEN 'Shared' WHEN N'2' THEN 'Update' WHEN N'3' THEN 'IntentShared' WHEN N'4' THEN 'IntentExclusive' ELSE 'Exclusive' END;
 	SET @wait = @p4;
 	IF @wait > 0 AND @at > 0 SET @wait = @p4 - DATEDIFF(millisecond, @start, SYSUTCDATETIME());
 	IF RIGHT(@flags, 1) = N'0' OR (@wait < 0 AND @p4 >= 0) SET @wait = 0;
-	EXEC @rc = sys.sp_getapplock @Resource = @resource, @LockMode = @mode, @LockOwner = @p3, @LockTimeout = @wait, @DbPrincipal = @principal;` + tsqlNextLock
+`
+	tsqlGetLock = `	EXEC @rc = sys.sp_getapplock @Resource = @resource, @LockMode = @mode, @LockOwner = @p3, @LockTimeout = @wait, @DbPrincipal = @principal;`
+
+	tsqlAcquire = tsqlEachRequest + tsqlGetLock + tsqlNextLock
 
 	// Releasing a name that is not held raises an error, which under XACT_ABORT ends the transaction.
 	tsqlRelease = tsqlEachLock + `	IF APPLOCK_MODE(@principal, @resource, @p3) <> N'NoLock'
 		EXEC @rc = sys.sp_releaseapplock @Resource = @resource, @LockOwner = @p3, @DbPrincipal = @principal;` + tsqlNextLock
 )
 
-// tsqlReadOnly is tsqlAcquire's own code.
+// tsqlReadOnly is tsqlEachRequest's own code.
 const tsqlReadOnly = -1000
 
-func (s sqlServer) Acquire(ctx context.Context, c Conn, r Request) (Answer, error) {
-	answer, err := s.walk(ctx, c, tsqlAcquire, r.Locks, r.Owner, milliseconds(r.Wait))
+// request runs a batch that starts with tsqlEachRequest.
+func (s sqlServer) request(ctx context.Context, c Conn, batch string, r Request, more ...any) (Answer, error) {
+	answer, err := s.walk(ctx, c, batch, r.Locks, r.Owner, append([]any{milliseconds(r.Wait)}, more...)...)
 	switch {
 	case tsqlRaised(err, tsqlDeadlock):
 		return Answer{Code: Deadlock, At: answer.At, Cause: err}, nil
@@ -81,6 +85,20 @@ func (s sqlServer) Acquire(ctx context.Context, c Conn, r Request) (Answer, erro
 		return Answer{}, err
 	case answer.Code == tsqlReadOnly:
 		return onReplica, nil
+	}
+	return answer, nil
+}
+
+func (s sqlServer) Acquire(ctx context.Context, c Conn, r Request) (Answer, error) {
+	switch {
+	case r.Owner == Session:
+		return s.lockSession(ctx, c, r)
+	case r.Limit > 0:
+		return s.lockFree(ctx, c, r)
+	}
+	answer, err := s.request(ctx, c, tsqlAcquire, r)
+	if err != nil || answer.Code == Deadlock && answer.Cause != nil { // error 1205 has rolled back
+		return answer, err
 	}
 	if !answer.Granted() && answer.At > 0 && r.Joined {
 		undone, err := s.walk(ctx, c, tsqlRelease, r.Locks[:answer.At], r.Owner)
@@ -95,10 +113,6 @@ func (s sqlServer) Acquire(ctx context.Context, c Conn, r Request) (Answer, erro
 
 func (s sqlServer) ReleaseEarly(ctx context.Context, c Conn, l lock.Lock) (bool, error) {
 	return s.release(ctx, c, Transaction, l)
-}
-
-func (s sqlServer) ReleaseSession(ctx context.Context, c Conn, l lock.Lock) (bool, error) {
-	return s.release(ctx, c, Session, l)
 }
 
 func (s sqlServer) release(ctx context.Context, c Conn, owner Owner, l lock.Lock) (bool, error) {

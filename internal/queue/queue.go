@@ -12,6 +12,7 @@ package queue
 
 import (
 	"context"
+	"slices"
 	"sync"
 	"time"
 
@@ -26,13 +27,15 @@ type Queue struct {
 	mu       sync.Mutex
 	lines    map[lock.Key]*line
 	arrivals uint64
+	// semaphores are those that callers wait for.
+	semaphores map[lock.Key]*semaphore
 }
 
 // New returns a queue for an engine that takes the effective mode for each
 // requested one. A serial queue treats all names as one and admits one caller at
 // a time.
 func New(effective func(lock.Mode) lock.Mode, serial bool) *Queue {
-	return &Queue{effective: effective, serial: serial, lines: map[lock.Key]*line{}}
+	return &Queue{effective: effective, serial: serial, lines: map[lock.Key]*line{}, semaphores: map[lock.Key]*semaphore{}}
 }
 
 // Ticket is one request's entries in the queue. A nil ticket has none.
@@ -117,13 +120,7 @@ func (t *Ticket) await(ctx context.Context, e *entry, start time.Time, wait time
 
 // join puts e in the line for key. It reports false if e would have to wait and may not.
 func (q *Queue) join(ctx context.Context, e *entry, key lock.Key, wait time.Duration) bool {
-	l := q.lines[key]
-	if l == nil {
-		l = &line{key: key, serial: q.serial, mu: &q.mu}
-		q.lines[key] = l
-	}
-	e.line = l
-	l.entries++
+	l := q.add(e, key)
 	switch {
 	case wait == 0 && !l.granted.allow(e.mode):
 		return false
@@ -141,6 +138,18 @@ func (q *Queue) join(ctx context.Context, e *entry, key lock.Key, wait time.Dura
 	}
 	l.schedule(false)
 	return true
+}
+
+// add counts e among the entries for key.
+func (q *Queue) add(e *entry, key lock.Key) *line {
+	l := q.lines[key]
+	if l == nil {
+		l = &line{key: key, serial: q.serial, mu: &q.mu}
+		q.lines[key] = l
+	}
+	e.line = l
+	l.entries++
+	return l
 }
 
 // endsSoon reports whether a caller may give up before its line's next probe is answered.
@@ -165,6 +174,28 @@ func (t *Ticket) Granted(lasting bool) {
 		e.line.move(e, granted)
 		e.line.admit()
 	}
+}
+
+// Free returns those of the candidates that no caller in this queue holds in a conflicting mode.
+func (q *Queue) Free(candidates []lock.Lock) []lock.Lock {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	return slices.DeleteFunc(slices.Clone(candidates), func(c lock.Lock) bool {
+		l := q.lines[c.Key]
+		return l != nil && !l.granted.allow(q.effective(c.Mode))
+	})
+}
+
+// Hold returns a ticket for locks that were granted without one. Call Granted on it.
+func (q *Queue) Hold(locks []lock.Lock) *Ticket {
+	t := &Ticket{queue: q, entries: make([]entry, len(locks))}
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	for i, l := range locks {
+		t.entries[i].mode = q.effective(l.Mode)
+		q.add(&t.entries[i], l.Key)
+	}
+	return t
 }
 
 // Queued reports whether t had to wait in the queue.
@@ -203,7 +234,7 @@ type Waiter struct {
 	Since time.Time
 }
 
-// Waiters lists those queued for key, first to last.
+// Waiters lists those queued for key, first to last, and then those that wait for one of its slots.
 func (q *Queue) Waiters(key lock.Key) []Waiter {
 	if q.serial {
 		key = lock.Key{}
@@ -215,6 +246,13 @@ func (q *Queue) Waiters(key lock.Key) []Waiter {
 		for element := l.queue.Front(); element != nil; element = element.Next() {
 			e := element.Value.(*entry)
 			waiters = append(waiters, Waiter{Mode: e.mode, Since: e.since})
+		}
+	}
+	if s := q.semaphores[key]; s != nil {
+		for w := range s.waiters {
+			if w.paused {
+				waiters = append(waiters, Waiter{Mode: lock.Exclusive, Since: w.since})
+			}
 		}
 	}
 	return waiters

@@ -25,7 +25,7 @@ func begin(a *acquire.Attempt) (*Transaction, error) {
 	if err := t.Admit(a, func(locks []lock.Lock) (engine.Answer, error) { return t.try(a, locks) }, t.undoTry); err != nil {
 		return nil, err
 	}
-	t.initial = a.Locks
+	t.initial = a.Granted()
 	t.EmitHold(a)
 	granted = true
 	return t, nil
@@ -56,7 +56,7 @@ func (t *Transaction) try(a *acquire.Attempt, locks []lock.Lock) (begun engine.A
 	// Another plugin's wrapper may have sent more than BEGIN.
 	answer, err := t.send(ctx, a, engine.Request{Locks: locks, Unused: t.conn != nil, Isolation: a.Isolation})
 	if answer.Code == engine.Granted {
-		return begun, err // which may have waited
+		answer.Code = begun.Code // which may have waited
 	}
 	return answer, err
 }

@@ -18,7 +18,7 @@ func (t *Transaction) Acquire(a *acquire.Attempt) error {
 	if err := t.Verify(); err != nil {
 		return err
 	}
-	_, total, orderErr := t.Compare(a.Locks)
+	total, orderErr := t.Assess(a)
 	if err := a.CheckCount(total); err != nil {
 		return err
 	}
@@ -28,7 +28,12 @@ func (t *Transaction) Acquire(a *acquire.Attempt) error {
 			return orderErr
 		}
 	}
-	return t.observed(a, func() (engine.Answer, error) { return t.sendJoined(a) })
+	return t.observed(a, func() (engine.Answer, error) {
+		if !a.Picks() {
+			return t.sendJoined(a, nil)
+		}
+		return t.Pick(a, func(candidates []lock.Lock) (engine.Answer, error) { return t.sendJoined(a, candidates) })
+	})
 }
 
 // AcquireIfFree is Acquire without a wait, and so in any order. A refusal is only its answer: no
@@ -40,7 +45,8 @@ func (t *Transaction) AcquireIfFree(a *acquire.Attempt) (engine.Answer, error) {
 	}
 	now := *a
 	now.Budget = acquire.NewBudget(a.Ctx, 0)
-	answer, err := t.sendJoined(&now)
+	now.Semaphore = acquire.Semaphore{} // slot 1 is as good as any
+	answer, err := t.sendJoined(&now, nil)
 	if err == nil && !answer.Granted() {
 		return answer, nil
 	}
@@ -64,14 +70,19 @@ func (t *Transaction) observed(a *acquire.Attempt, ask func() (engine.Answer, er
 	return err
 }
 
-// sendJoined asks for those of the attempt's locks that the transaction may not hold.
-func (t *Transaction) sendJoined(a *acquire.Attempt) (engine.Answer, error) {
+// sendJoined asks for the candidates or, if there are none, for those of the attempt's locks that
+// the transaction may not hold.
+func (t *Transaction) sendJoined(a *acquire.Attempt, candidates []lock.Lock) (engine.Answer, error) {
 	t.acquiring.Lock() // or two goroutines would both take a name that is released once
 	defer t.acquiring.Unlock()
 	ctx, cancel := a.ServerContext()
 	defer cancel()
-	added, _, _ := t.Compare(a.Locks)
-	answer, err := t.send(ctx, a, engine.Request{Locks: a.Engine.Needed(lock.Missing(a.Locks, t.initial), added), Joined: true})
+	r := engine.Request{Locks: candidates, Joined: true}
+	if candidates == nil {
+		added, _, _ := t.Compare(a.Locks)
+		r.Locks = a.Engine.Needed(lock.Missing(a.Locks, t.initial), added)
+	}
+	answer, err := t.send(ctx, a, r)
 	if err != nil {
 		// The transaction may hold some of the locks, or none at all any more.
 		if errors.Is(err, lock.ErrTimeout) { // which would promise that it can go on
@@ -95,12 +106,17 @@ func (t *Transaction) send(ctx context.Context, a *acquire.Attempt, r engine.Req
 			}
 		}()
 		answer, err = t.Ask(ctx, a, t.Conn(a), r)
-		answered = true
+		if answered = true; err != nil {
+			return answer, a.Failure(ctx, acquire.StageServer, err)
+		}
 	}
-	if err == nil && answer.Granted() {
-		t.Record(&a.Request)
+	if answer.Granted() {
+		if a.Picks() {
+			a.Taken = answer.Taken
+		}
+		t.Record(a)
 	}
-	return answer, err
+	return answer, nil
 }
 
 // Release undoes one Acquire of the attempt's lock.
@@ -113,7 +129,7 @@ func Release(a *acquire.Attempt) error {
 	if err != nil {
 		return err
 	}
-	l := a.Locks[0]
+	l := t.OwnSlot(a)
 	g, _ := t.Grant(l.Key)
 	if g.Protects && g.Acquired == 0 {
 		return fmt.Errorf("%w by an Acquire: %.200q protects a function or statement until the transaction ends", lock.ErrNotHeld, l.Name)
@@ -133,11 +149,11 @@ func Release(a *acquire.Attempt) error {
 // Held returns the mode in which the caller's transaction holds the attempt's lock.
 func Held(a *acquire.Attempt) (lock.Mode, error) {
 	if server, ok := a.Engine.(engine.Server); ok {
-		c := a.On(a.Joined)
+		c, l := a.On(a.Joined), a.Locks[0]
 		if t := On(a.Joined); t != nil {
-			c = t.Conn(a)
+			c, l = t.Conn(a), t.OwnSlot(a)
 		}
-		return server.Held(a.Ctx, c, engine.Transaction, a.Locks[0].Key)
+		return server.Held(a.Ctx, c, engine.Transaction, l.Key)
 	}
 	t, err := Join(a)
 	if err != nil {

@@ -1,0 +1,107 @@
+package acquire
+
+import (
+	"slices"
+	"time"
+
+	"github.com/gorm-applock/applock/internal/engine"
+	"github.com/gorm-applock/applock/internal/lock"
+)
+
+// PollInterval is how often a caller that cannot wait at the server asks again.
+const PollInterval = 40 * time.Millisecond
+
+// Choose makes a a request for up to limit of its locks, which are in one mode: the first in the
+// order of names that are free now. Its timeout then bounds only getting a connection. It
+// returns those that it would take if all were free.
+func (a *Attempt) Choose(names []string, limit int) (first []lock.Lock) {
+	seen := make(map[string]bool, len(names))
+	for _, name := range names {
+		if !seen[name] {
+			candidate := a.Locks[0]
+			candidate.Name, seen[name] = name, true
+			a.candidates = append(a.candidates, candidate)
+		}
+	}
+	a.limit = min(limit, len(a.candidates))
+	if !a.Picks() { // all are free, or none
+		a.Taken, a.Timeout = a.candidates[:a.limit], 0
+	}
+	return a.candidates[:a.limit]
+}
+
+// Picks reports whether the server chooses among candidates. Where one lock stands for all names,
+// there is no choice.
+func (a *Attempt) Picks() bool {
+	return (a.limit > 0 || a.Semaphore.Slots > 1) && !engine.Is[engine.Embedded](a.Engine)
+}
+
+// Granted returns the sorted locks of an attempt that was granted.
+func (a *Attempt) Granted() []lock.Lock {
+	if a.Taken == nil {
+		return a.Locks
+	}
+	return lock.Normalize(slices.Clone(a.Taken))
+}
+
+func (a *Attempt) slots() []lock.Lock {
+	slots := make([]lock.Lock, a.Semaphore.Slots)
+	for i := range slots {
+		slots[i].Key = a.Locks[0].Slot(i + 1)
+	}
+	return slots
+}
+
+// OwnSlot returns the slot that h holds of the attempt's semaphore, or else the attempt's one lock.
+func (h *Holder) OwnSlot(a *Attempt) lock.Lock {
+	for _, slot := range a.slots() {
+		if h.Holds(slot.Key) {
+			return slot
+		}
+	}
+	return a.Locks[0]
+}
+
+// Assess returns the most names that h would hold with the attempt's, and why waiting for them
+// could deadlock, if it could.
+func (h *Holder) Assess(a *Attempt) (total int, orderErr error) {
+	locks := a.Locks
+	if a.Semaphore.Slots > 1 {
+		locks = []lock.Lock{h.OwnSlot(a)}
+	}
+	added, total, orderErr := h.Compare(locks)
+	if a.limit > 0 {
+		return total - max(len(added)-a.limit, 0), nil
+	} else if a.Try && a.Timeout == 0 {
+		return total, nil
+	}
+	return total, orderErr
+}
+
+// Pick calls try with the attempt's candidates. For a semaphore it does so until a slot is free or
+// the time is up.
+func (h *Holder) Pick(a *Attempt, try func(candidates []lock.Lock) (engine.Answer, error)) (engine.Answer, error) {
+	if a.limit > 0 {
+		return try(a.candidates)
+	}
+	slots := a.slots()
+	own := slices.Index(slots, h.OwnSlot(a)) // a transaction that asks again keeps its slot
+	slots[0], slots[own] = slots[own], slots[0]
+
+	w := a.queue.WaitForSlot(a.Locks[0].Key, len(slots), a.mayQueue())
+	defer w.Leave()
+	pause := func() bool { return a.Left() != 0 && w.Pause(a.Ctx, PollInterval, a.Left()) }
+	waited := w.OthersWait() && a.Left() != 0
+	if waited && !pause() && (!a.Try || a.Ctx.Err() != nil) { // only the server can tell a try that the name is busy
+		return engine.Answer{Code: engine.TimedOut}, nil
+	}
+	for ; ; waited = true {
+		answer, err := try(slots)
+		if answer.Granted() && waited {
+			answer.Code = engine.GrantedAfterWait
+		}
+		if err != nil || answer.Code != engine.TimedOut || !pause() {
+			return answer, err
+		}
+	}
+}

@@ -1,0 +1,31 @@
+package engine
+
+import (
+	"context"
+	"fmt"
+	"strings"
+
+	"github.com/gorm-applock/applock/internal/lock"
+)
+
+func (m *mysql) lockSession(ctx context.Context, c Conn, r Request) (Answer, error) {
+	companions := make([]lock.Key, len(r.Locks))
+	for i, l := range r.Locks {
+		companions[i] = l.Companion()
+	}
+	// It stops at the first name that is granted together with its companion.
+	position, refusal, err := m.walk(ctx, c, r.Locks, func(calls *strings.Builder, database string, i int) {
+		l := r.Locks[i]
+		fmt.Fprintf(calls, "CASE GET_LOCK('%[1]s', %[2]s) WHEN 0 THEN NULL WHEN 1 THEN "+
+			"CASE GET_LOCK('%[3]s', %[4]s) WHEN 1 THEN IF(RELEASE_LOCK('%[3]s'), %[5]d, -%[5]d) WHEN 0 THEN IF(RELEASE_LOCK('%[1]s'), NULL, -%[5]d) ELSE -%[5]d END "+
+			"ELSE -%[5]d END", mysqlName(database, l.Key), mysqlWait(r.Wait, 0, l.NoWait), mysqlName(database, companions[i]), mysqlWait(r.Wait, 1, l.NoWait), i+1)
+	}, companions...)
+	if err != nil || refusal.Code != 0 {
+		return refusal, err
+	}
+	return took(r.Locks[max(position-1, 0):position]), nil
+}
+
+func (m *mysql) ReleaseSession(ctx context.Context, c Conn, l lock.Lock) (bool, error) {
+	return m.release(ctx, c, []lock.Key{l.Key})
+}

@@ -1,0 +1,49 @@
+package engine
+
+import (
+	"context"
+	"database/sql"
+	"fmt"
+
+	"github.com/gorm-applock/applock/internal/lock"
+)
+
+// pgLockFree tries one key in each step of the recursion, which fixes the order and stops at the
+// limit. Its first row is for no key; the others have the positions of those that it took.
+const pgLockFree = `WITH RECURSIVE walk(tried, taken) AS (
+	SELECT 0, 0
+	UNION ALL
+	SELECT tried + 1, taken + pg_try_advisory_xact_lock%s(($1::bigint[])[tried + 1])::int FROM walk
+	WHERE tried < $2::int AND taken < $3::int AND NOT pg_is_in_recovery() AND ($4::boolean OR NOT ` + pgSnapshotIsFixed + `)
+)
+SELECT min(tried), pg_is_in_recovery(), ` + pgSnapshotIsFixed + ` FROM walk GROUP BY taken ORDER BY taken`
+
+func (p *postgres) lockFree(ctx context.Context, c Conn, r Request) (Answer, error) {
+	keys, _, _ := p.arrays(r.Locks)
+	var taken []lock.Lock
+	var standby, snapshotIsFixed bool
+	args := []any{"{" + keys + "}", len(r.Locks), r.Limit, r.AllowStale || r.Unused}
+	err := c.Query(ctx, fmt.Sprintf(pgLockFree, p.sharedSuffix(r.Locks[0])), args, func(rows *sql.Rows) error {
+		var position int
+		err := rows.Scan(&position, &standby, &snapshotIsFixed)
+		if position > 0 {
+			taken = append(taken, r.Locks[position-1])
+		}
+		return err
+	})
+	switch {
+	case err != nil:
+		return Answer{}, err
+	case standby:
+		return onReplica, nil
+	case snapshotIsFixed && !r.Unused && !r.AllowStale:
+		return pgAnswer(pgStale)
+	case snapshotIsFixed && r.Unused && len(taken) > 0:
+		// The last holder may have committed between this statement's snapshot and its try.
+		r.Locks = taken
+		if answer, _, err := p.lockAndRestart(ctx, c, r); err != nil || !answer.Granted() {
+			return answer, err
+		}
+	}
+	return took(taken), nil
+}

@@ -1,0 +1,49 @@
+package engine
+
+import (
+	"context"
+
+	"github.com/gorm-applock/applock/internal/lock"
+)
+
+// tsqlLockSession walks a list in which each name is followed by its companion, and stops at the
+// first pair that is granted. @name is set while it holds a name. If a release fails, @code keeps
+// its preset value.
+const tsqlLockSession = `DECLARE @name nvarchar(255), @drop nvarchar(255), @dropped int;
+` + tsqlEachRequest + `	IF @at % 2 = 1 AND @name IS NULL SET @rc = -1; ELSE
+` + tsqlGetLock + `
+	IF @name IS NOT NULL
+	BEGIN
+		SET @drop = CASE WHEN @rc >= 0 THEN @resource ELSE @name END;
+		SET @dropped = -999;
+		EXEC @dropped = sys.sp_releaseapplock @Resource = @drop, @LockOwner = @p3, @DbPrincipal = @principal;
+		IF @dropped < 0 RETURN;
+		IF @rc > @last SET @last = @rc;
+		IF @rc >= 0 BREAK;
+	END;
+	SET @name = CASE WHEN @rc >= 0 THEN @resource END;
+	SET @last = @rc;
+	IF @rc < -1 BREAK;
+	SET @at = @at + 1;
+END;
+SET @code = @last;`
+
+func (s sqlServer) lockSession(ctx context.Context, c Conn, r Request) (Answer, error) {
+	pairs := r
+	pairs.Locks = make([]lock.Lock, 0, 2*len(r.Locks))
+	for _, l := range r.Locks {
+		// This mode waits for fenced transactions, but not for another sharer that is passing.
+		pairs.Locks = append(pairs.Locks, l, lock.Lock{Key: l.Companion(), Mode: lock.IntentExclusive, NoWait: l.NoWait})
+	}
+	answer, err := s.request(ctx, c, tsqlLockSession, pairs)
+	if answer.At /= 2; answer.Granted() {
+		answer.Taken = r.Locks[answer.At:][:1]
+	} else if answer.Code == Deadlock && answer.Cause != nil { // error 1205 ends the batch before its release
+		_, err = s.ReleaseSession(ctx, c, r.Locks[0])
+	}
+	return answer, err
+}
+
+func (s sqlServer) ReleaseSession(ctx context.Context, c Conn, l lock.Lock) (bool, error) {
+	return s.release(ctx, c, Session, l)
+}

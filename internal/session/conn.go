@@ -1,0 +1,187 @@
+package session
+
+import (
+	"context"
+	"database/sql"
+	"errors"
+	"runtime"
+	"slices"
+	"sync/atomic"
+	"time"
+
+	"github.com/gorm-applock/applock/internal/acquire"
+	"github.com/gorm-applock/applock/internal/engine"
+	"github.com/gorm-applock/applock/internal/lock"
+)
+
+var (
+	errInDoubt  = errors.New("the connection's state is unknown")
+	errNoAnswer = errors.New("the server did not answer in time")
+)
+
+// conn is a connection for session locks. It goes back to the pool when its last user leaves.
+type conn struct {
+	*pool
+	sql *sql.Conn
+	// ctx ends with the connection. Nothing else cancels a shared connection's statement, as
+	// drivers then close the connection.
+	ctx    context.Context
+	cancel context.CancelCauseFunc
+	closed chan struct{}
+	// turn is held while statements are sent, and turns counts how often it was given up.
+	turn  chan struct{}
+	turns atomic.Int64
+	// slowest is the heartbeat of the first request, for which the server's limits were set.
+	slowest time.Duration
+	// faster tells the heartbeat of a handle that wants it sooner.
+	faster chan struct{}
+
+	// The pool's mutex guards these.
+	shared, keeps bool
+	// users counts the handles, and the requests and releases that are under way.
+	users   int
+	locks   map[lock.Key]*heldLock
+	handles map[*Handle]bool
+	// interval is the heartbeat's, once that runs.
+	interval time.Duration
+}
+
+// heldLock is a name that the server has granted once, for as many handles.
+type heldLock struct {
+	lock.Lock
+	handles int
+}
+
+func (c *conn) connect(a *acquire.Attempt) (err error) {
+	c.sql, err = a.Connect()
+	return err
+}
+
+// inTurn calls send while nobody else uses the connection. Its context has the values of ctx.
+func (c *conn) inTurn(ctx context.Context, send func(context.Context) error) error {
+	select {
+	case c.turn <- struct{}{}:
+		defer func() {
+			c.turns.Add(1)
+			<-c.turn
+		}()
+	case <-c.ctx.Done():
+	}
+	if c.ctx.Err() != nil {
+		return context.Cause(c.ctx)
+	}
+	detached, cancel := context.WithCancel(context.WithoutCancel(ctx))
+	defer cancel()
+	defer context.AfterFunc(c.ctx, cancel)()
+	return send(detached)
+}
+
+// exchange is inTurn for a user that stops waiting when ctx ends. send then goes on without it, and
+// is followed by undo.
+func (c *conn) exchange(ctx context.Context, a *acquire.Attempt, send func(context.Context) error, undo func()) (inTime bool, _ error) {
+	type result struct {
+		err      error
+		returned bool
+		panicked any
+	}
+	var started atomic.Bool
+	done := make(chan result)
+	c.addUsers(1)
+	go func() {
+		var r result
+		defer func() {
+			r.panicked = recover()
+			select {
+			case done <- r:
+			case <-ctx.Done():
+				defer c.leave(a)
+				undo()
+			}
+		}()
+		r.err = c.inTurn(ctx, func(detached context.Context) error {
+			started.Store(true)
+			return send(detached)
+		})
+		r.returned = true
+	}()
+	select {
+	case r := <-done:
+		c.addUsers(-1)
+		if r.panicked != nil { // in GORM's logger
+			panic(r.panicked)
+		} else if !r.returned {
+			runtime.Goexit()
+		}
+		return true, r.err
+	case <-ctx.Done():
+		if started.Load() || errors.Is(ctx.Err(), context.DeadlineExceeded) {
+			c.end(errNoAnswer, func() bool { return len(c.handles) == 0 }) // else the heartbeat decides
+		}
+		return false, errNoAnswer
+	}
+}
+
+func (c *conn) addUsers(n int) (users int) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.users += n
+	return c.users
+}
+
+// leave ends one use. If that is the last, or the connection has failed, it returns when the
+// connection is given back.
+func (c *conn) leave(a *acquire.Attempt) {
+	last := c.addUsers(-1) == 0
+	defer c.awaitClose()
+	if !last || c.ctx.Err() != nil {
+		return
+	}
+	defer c.fail(errInDoubt) // unless it was pooled
+	ctx, cancel := acquire.CleanupContext(a.Ctx)
+	defer cancel()
+	defer context.AfterFunc(ctx, func() { c.fail(errNoAnswer) })()
+	_ = c.inTurn(ctx, func(ctx context.Context) error {
+		if keeper, ok := c.server.(engine.SessionKeeper); ok && c.slowest > 0 {
+			if err := keeper.EndSession(ctx, a.On(c.sql)); err != nil {
+				return err
+			}
+		}
+		c.end(nil, func() bool { return true })
+		return nil
+	})
+}
+
+func (c *conn) awaitClose() {
+	if c.ctx.Err() != nil {
+		select {
+		case <-c.closed:
+		case <-time.After(acquire.CleanupTimeout): // the driver still has it
+		}
+	}
+}
+
+// fail closes the connection, and with it all its handles. Later calls do nothing.
+func (c *conn) fail(cause error) { c.end(cause, func() bool { return true }) }
+
+// end gives the connection back, if the condition holds under the mutex: to the pool if there is no cause.
+func (c *conn) end(cause error, condition func() bool) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.ctx.Err() != nil || !condition() {
+		return
+	}
+	c.conns = slices.DeleteFunc(c.conns, func(other *conn) bool { return other == c })
+	for h := range c.handles {
+		h.lose(cause)
+	}
+	clear(c.handles)
+	c.cancel(cause)
+	go func() { // a driver may take its time over a cancelled statement
+		defer close(c.closed)
+		if c.sql != nil && cause != nil {
+			acquire.Discard(c.sql)
+		} else if c.sql != nil {
+			_ = c.sql.Close()
+		}
+	}()
+}

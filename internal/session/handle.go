@@ -1,0 +1,123 @@
+package session
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"sync"
+	"sync/atomic"
+
+	"github.com/gorm-applock/applock/internal/acquire"
+	"github.com/gorm-applock/applock/internal/lock"
+)
+
+// Handle is one holder's session lock.
+type Handle struct {
+	attempt *acquire.Attempt
+	// endHold removes the lock from this process's records, once.
+	endHold func()
+	conn    *conn
+	lock    lock.Lock
+
+	ctx       context.Context
+	cancel    context.CancelCauseFunc
+	loss      atomic.Pointer[error]
+	releasing sync.Once
+	released  atomic.Bool
+}
+
+type handlesKey struct{}
+
+// handlesOf returns the session locks under which ctx was made, the innermost last.
+func handlesOf(ctx context.Context) []*Handle {
+	handles, _ := ctx.Value(handlesKey{}).([]*Handle)
+	return handles
+}
+
+// attach makes the handle for a lock that the connection holds, which is shared from then on.
+func (c *conn) attach(r *request, a *acquire.Attempt, l lock.Lock) (*Handle, error) {
+	h := &Handle{attempt: a, endHold: sync.OnceFunc(r.holder.End), conn: c, lock: l}
+	parent := a.Ctx
+	if !r.scoped {
+		parent = context.WithoutCancel(parent)
+	}
+	parent = context.WithValue(acquire.WithHolder(parent, r.holder), handlesKey{}, append(slices.Clip(handlesOf(parent)), h))
+
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.ctx.Err() != nil {
+		return nil, context.Cause(c.ctx)
+	}
+	h.ctx, h.cancel = context.WithCancelCause(parent)
+	if c.locks[l.Key] == nil {
+		c.locks[l.Key] = &heldLock{Lock: l}
+	}
+	c.locks[l.Key].handles++
+	c.handles[h], c.shared = true, true
+	c.users++
+	if c.interval == 0 {
+		c.interval = a.Heartbeat
+		go c.heartbeat(a)
+	} else if a.Heartbeat < c.interval {
+		select {
+		case c.faster <- struct{}{}:
+		default:
+		}
+	}
+	return h, nil
+}
+
+// Context ends at Release, or with the cause ErrLockLost.
+func (h *Handle) Context() context.Context { return h.ctx }
+
+// Lost returns ErrLockLost if the lock is known to be lost.
+func (h *Handle) Lost() error {
+	if loss := h.loss.Load(); loss != nil {
+		return *loss
+	}
+	return nil
+}
+
+func (h *Handle) lose(cause error) {
+	loss := fmt.Errorf("%w: %.200q: %w", lock.ErrLockLost, h.attempt.Locks[0].Name, cause)
+	h.loss.CompareAndSwap(nil, &loss)
+	h.cancel(h.Lost())
+}
+
+// Release returns ErrLockLost unless the server confirms that the lock was still held. Later calls
+// return the same.
+func (h *Handle) Release() error {
+	h.releasing.Do(func() {
+		defer h.endHold()
+		h.unlock()
+	})
+	return h.Lost()
+}
+
+func (h *Handle) unlock() {
+	c := h.conn
+	h.released.Store(true)
+	h.cancel(nil)
+	c.mu.Lock()
+	delete(c.handles, h)
+	c.mu.Unlock()
+	defer c.leave(h.attempt)
+	ctx, cancel := acquire.CleanupContext(h.attempt.Ctx)
+	defer cancel()
+	if _, err := c.exchange(ctx, h.attempt, func(ctx context.Context) error { return c.release(ctx, h.attempt, h.lock.Key) }, func() {}); err != nil {
+		h.lose(err)
+	}
+}
+
+// run calls fn under the lock, and releases it.
+func (h *Handle) run(fn func(ctx context.Context) error) (err error) {
+	defer func() {
+		if loss := h.Release(); loss != nil {
+			err = lock.Wrap(loss, err)
+		}
+	}()
+	if err := lock.Canceled(h.attempt.Ctx); err != nil {
+		return err
+	}
+	return fn(h.ctx)
+}

@@ -1,0 +1,65 @@
+// Package session holds locks that span transactions. They share a few connections of the pool,
+// each with one heartbeat.
+package session
+
+import (
+	"context"
+	"fmt"
+	"sync"
+	"time"
+
+	"github.com/gorm-applock/applock/internal/acquire"
+	"github.com/gorm-applock/applock/internal/engine"
+	"github.com/gorm-applock/applock/internal/lock"
+)
+
+// Locker takes a plugin's session locks. The zero value is ready.
+type Locker struct {
+	pools sync.Map // *acquire.Pool to *pool
+}
+
+// Check refuses a route that cannot hold session locks.
+func Check(r acquire.Route) error {
+	if !engine.Is[engine.Server](r.Engine) || r.DB == nil {
+		return ErrUnsupported
+	}
+	return nil
+}
+
+// ErrUnsupported is the error where there are no session locks.
+var ErrUnsupported = fmt.Errorf("%w: session locks need a *sql.DB on SQL Server, PostgreSQL or MySQL", lock.ErrUnsupported)
+
+// Lock takes the attempt's one lock, on a route that passed Check. The handle outlasts the
+// attempt's context.
+func (l *Locker) Lock(a *acquire.Attempt) (*Handle, error) { return l.lock(a, settings{}) }
+
+// Run calls fn while it holds the attempt's one lock, on a route that passed Check.
+func (l *Locker) Run(a *acquire.Attempt, fn func(ctx context.Context) error) error {
+	h, err := l.lock(a, settings{scoped: true})
+	if err != nil {
+		return err
+	}
+	return h.run(fn)
+}
+
+type settings struct {
+	// scoped says that the lock is for one function: its context ends with the caller's, and after
+	// a loss this process's other callers stay queued until the function returns.
+	scoped bool
+	// stepTimeout, if set, replaces the timeout for each exchange with the server, so that a wait
+	// without end notices a silent one.
+	stepTimeout time.Duration
+}
+
+func (l *Locker) lock(a *acquire.Attempt, s settings) (h *Handle, err error) {
+	known, ok := l.pools.Load(a.Pool)
+	if !ok {
+		known, _ = l.pools.LoadOrStore(a.Pool, &pool{Pool: a.Pool, server: a.Engine.(engine.Server), opening: make(chan struct{}, 1)})
+	}
+	err = a.Retry(func(a *acquire.Attempt) (err error) {
+		r := &request{settings: s, pool: known.(*pool), attempt: a, holder: acquire.NewHolder(a, func() bool { return true })}
+		h, err = r.admit()
+		return err
+	})
+	return h, err
+}

@@ -1,0 +1,185 @@
+package session
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"time"
+
+	"github.com/gorm-applock/applock/internal/acquire"
+	"github.com/gorm-applock/applock/internal/engine"
+	"github.com/gorm-applock/applock/internal/lock"
+)
+
+// request is one try at a session lock.
+type request struct {
+	settings
+	pool    *pool
+	attempt *acquire.Attempt
+	holder  *acquire.Holder
+	// granted is set once the server has granted the lock.
+	granted *Handle
+}
+
+func (r *request) admit() (*Handle, error) {
+	a, done := r.attempt, false
+	defer func() {
+		if !done && r.granted != nil { // an observer panicked
+			_ = r.granted.Release()
+		} else if !done {
+			r.holder.End()
+		}
+	}()
+	if err := r.holder.Admit(a, r.ask, func(bool) {}); err != nil {
+		return nil, err
+	}
+	a.Taken = []lock.Lock{r.granted.lock}
+	r.holder.Record(a)
+	r.holder.EmitHold(a)
+	if !r.scoped {
+		h := r.granted
+		context.AfterFunc(h.ctx, func() {
+			if h.Lost() != nil { // its owner may never call Release
+				h.endHold()
+			}
+		})
+	}
+	done = true
+	return r.granted, nil
+}
+
+// step returns a copy of the attempt for one exchange with the server.
+func (r *request) step() *acquire.Attempt {
+	step := *r.attempt
+	if r.stepTimeout > 0 {
+		step.Budget = acquire.NewBudget(step.Ctx, r.stepTimeout)
+	}
+	return &step
+}
+
+// ask tries on a shared connection. Then it waits at the server on a connection of its own, or, if
+// it can get none, tries again at intervals.
+func (r *request) ask(locks []lock.Lock) (engine.Answer, error) {
+	a := r.attempt
+	answer, err := r.try(locks)
+	if a.Picks() || locks[0].NoWait {
+		return answer, err
+	}
+	for mayMove := true; err == nil && answer.Code == engine.TimedOut && a.Left() != 0; {
+		if c := r.pool.reserveForWait(); c == nil {
+			if !r.pause(locks) {
+				break
+			}
+			answer, err = r.try(locks)
+		} else if answer, err = r.wait(c, locks, mayMove); answer.Granted() && r.granted == nil {
+			mayMove = false
+			answer, err = r.try(locks)
+		} else if !answer.Granted() && r.stepTimeout == 0 {
+			break
+		}
+		if answer.Granted() {
+			answer.Code = engine.GrantedAfterWait
+		}
+	}
+	return answer, err
+}
+
+// pause reports whether there is time for another try. The more callers poll, the longer each
+// pauses, so that they leave the shared connections free for the holders.
+func (r *request) pause(locks []lock.Lock) bool {
+	const perCaller = 2 * time.Millisecond
+	defer r.holder.Waiting(locks)()
+	interval := max(acquire.PollInterval, time.Duration(r.pool.polling.Add(1))*perCaller)
+	defer r.pool.polling.Add(-1)
+	if left := r.attempt.Left(); left != lock.Forever {
+		interval = min(interval, left)
+	}
+	select {
+	case <-time.After(interval):
+		return true
+	case <-r.attempt.Ctx.Done():
+		return false
+	}
+}
+
+// try asks without a wait, on a connection that others use too.
+func (r *request) try(locks []lock.Lock) (engine.Answer, error) {
+	locks = slices.Clone(locks)
+	for i := range locks {
+		locks[i].NoWait = true
+	}
+	for {
+		a := r.step()
+		c, opened, err := r.pool.connection(a, locks)
+		if err != nil {
+			return engine.Answer{}, err
+		} else if c == nil {
+			return noConnection, nil
+		}
+		if answer, tryAnother, err := r.tryOn(c, opened, a, locks); !tryAnother {
+			return answer, err
+		}
+	}
+}
+
+var noConnection = engine.Answer{Code: engine.TimedOut, Cause: acquire.ErrNoConnection}
+
+// tryOn asks for another connection if c has died, unless this request was the first to use it.
+func (r *request) tryOn(c *conn, opened bool, a *acquire.Attempt, locks []lock.Lock) (_ engine.Answer, tryAnother bool, _ error) {
+	defer c.leave(a)
+	ctx, cancel := a.ServerContext()
+	defer cancel()
+	var answer engine.Answer
+	var h *Handle
+	var sent bool
+	inTime, err := c.exchange(ctx, a, func(detached context.Context) (err error) {
+		if sent = ctx.Err() == nil; sent {
+			answer, h, err = c.take(detached, r, a, locks)
+		}
+		return err
+	}, func() {
+		if h != nil {
+			h.unlock()
+		}
+	})
+	switch {
+	case !inTime || err == nil && !sent:
+		return engine.Answer{}, false, a.Failure(ctx, acquire.StageServer, err)
+	case err != nil:
+		return engine.Answer{}, c.ctx.Err() != nil && (!opened || !sent), a.Failure(ctx, acquire.StageServer, err)
+	}
+	r.granted = h
+	return answer, false, nil
+}
+
+// wait waits at the server on c, which holds nothing. If it is granted the lock while enough
+// connections are shared already and mayMove is set, it releases the lock again, for the caller to
+// take on one of those.
+func (r *request) wait(c *conn, locks []lock.Lock, mayMove bool) (answer engine.Answer, err error) {
+	a, inDoubt := r.step(), true
+	defer func() {
+		if inDoubt {
+			c.fail(errInDoubt)
+		}
+		c.leave(a)
+	}()
+	if err := c.connect(a); errors.Is(err, acquire.ErrNoConnection) {
+		return engine.Answer{Code: engine.TimedOut}, nil // as the server has just answered
+	} else if err != nil {
+		return answer, err
+	}
+	ctx, cancel := a.ServerContext()
+	defer cancel()
+	if answer, err = c.ask(ctx, r, a, locks); err == nil && answer.Granted() {
+		if !c.mayKeep(!mayMove) {
+			_, err = c.server.ReleaseSession(ctx, a.On(c.sql), locks[0])
+		} else {
+			r.granted, err = c.attach(r, a, locks[0])
+		}
+	}
+	if err != nil {
+		return engine.Answer{}, a.Failure(ctx, acquire.StageServer, err)
+	}
+	inDoubt = false
+	return answer, nil
+}

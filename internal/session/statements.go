@@ -1,0 +1,163 @@
+package session
+
+import (
+	"context"
+	"errors"
+	"slices"
+
+	"gorm.io/gorm"
+	"gorm.io/gorm/logger"
+
+	"github.com/gorm-applock/applock/internal/acquire"
+	"github.com/gorm-applock/applock/internal/engine"
+	"github.com/gorm-applock/applock/internal/lock"
+)
+
+// The methods here send statements, so their caller has the connection's turn.
+
+var errNotThisSession = errors.New("the session that answered does not hold it")
+
+// maxFailures is how many statements in a row may fail before the connection counts as lost.
+const maxFailures = 5
+
+func (c *conn) ask(ctx context.Context, r *request, a *acquire.Attempt, locks []lock.Lock) (engine.Answer, error) {
+	asked := c.slowest > 0
+	if !asked {
+		c.slowest = a.Heartbeat
+	}
+	return r.holder.Ask(ctx, a, a.On(c.sql), engine.Request{Locks: locks, Joined: asked, Heartbeat: c.slowest})
+}
+
+// take asks for the first free one of the candidates. It never asks for a name that the connection
+// has, which the server would grant again.
+func (c *conn) take(ctx context.Context, r *request, a *acquire.Attempt, candidates []lock.Lock) (answer engine.Answer, h *Handle, err error) {
+	others := slices.DeleteFunc(slices.Clone(candidates), func(l lock.Lock) bool { return c.held(l.Key) != nil })
+	if len(others) == 0 {
+		return c.takeAgain(ctx, r, a, candidates[0])
+	}
+	err = errInDoubt
+	defer func() {
+		if err != nil {
+			for _, l := range others {
+				others = append(others, lock.Lock{Key: l.Companion()})
+			}
+			c.repair(ctx, err, others)
+		}
+	}()
+	if answer, err = c.ask(ctx, r, a, others); err == nil && answer.Granted() {
+		h, err = c.attach(r, a, answer.Taken[0])
+	}
+	return answer, h, err
+}
+
+// takeAgain lets a second handle use a lock of the connection, if their modes allow that.
+func (c *conn) takeAgain(ctx context.Context, r *request, a *acquire.Attempt, l lock.Lock) (engine.Answer, *Handle, error) {
+	switch held := c.held(l.Key); {
+	case !c.compatible(held.Lock, l):
+		return engine.Answer{Code: engine.TimedOut}, nil, nil
+	case !c.server.Effective(held.Mode).Covers(c.server.Effective(l.Mode)):
+		return noConnection, nil, nil
+	}
+	if err := c.check(ctx, a, l.Key); err != nil {
+		return engine.Answer{}, nil, err
+	}
+	h, err := c.attach(r, a, l)
+	return engine.Answer{Code: engine.Granted, Taken: []lock.Lock{l}}, h, err
+}
+
+func (c *conn) held(key lock.Key) *heldLock {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.locks[key]
+}
+
+// release undoes one attach. It fails unless the server confirms that the lock was still held.
+func (c *conn) release(ctx context.Context, a *acquire.Attempt, key lock.Key) (err error) {
+	c.mu.Lock()
+	held := c.locks[key]
+	if held.handles--; held.handles == 0 {
+		delete(c.locks, key)
+	}
+	c.mu.Unlock()
+	if held.handles > 0 {
+		return c.check(ctx, a, key)
+	}
+	wasHeld, err := false, errInDoubt
+	defer func() {
+		if err == nil && !wasHeld {
+			err = errNotThisSession
+			c.fail(err)
+		} else if err != nil && c.repair(ctx, err, []lock.Lock{held.Lock}) {
+			err = nil
+		}
+	}()
+	wasHeld, err = c.server.ReleaseSession(ctx, a.On(c.sql), held.Lock)
+	return err
+}
+
+// check fails the connection unless the server confirms that it holds key.
+func (c *conn) check(ctx context.Context, a *acquire.Attempt, key lock.Key) error {
+	for failures := 1; ; failures++ {
+		held, err := c.holds(ctx, a.On(c.sql), key)
+		switch {
+		case err == nil && held:
+			return nil
+		case err == nil:
+			err = errNotThisSession
+		case failures < maxFailures && c.repair(ctx, err, nil):
+			continue
+		}
+		c.fail(err)
+		return err
+	}
+}
+
+func (c *conn) holds(ctx context.Context, on engine.Conn, key lock.Key) (bool, error) {
+	if keeper, ok := c.server.(engine.SessionKeeper); ok {
+		return keeper.CheckSession(ctx, on, key, c.slowest)
+	}
+	mode, err := c.server.Held(ctx, on, engine.Session, key)
+	return mode != lock.NoLock, err
+}
+
+// untraced is for statements that must be sent even if GORM's logger has panicked.
+var untraced = &gorm.Config{Logger: logger.Discard}
+
+// repair follows a statement that failed with cause, and may or may not have left the locks in
+// drop. It releases those, and reports whether the connection's other locks go on. If it has none,
+// or is past repair, it is closed.
+func (c *conn) repair(ctx context.Context, cause error, drop []lock.Lock) bool {
+	on := engine.Conn{Pool: c.sql, Config: untraced}
+	reset := func() error {
+		if keeper, ok := c.server.(engine.SessionKeeper); ok {
+			if err := keeper.RestartSession(ctx, on, c.slowest); err != nil {
+				return err
+			}
+		}
+		for ; len(drop) > 0; drop = drop[1:] {
+			if _, err := c.server.ReleaseSession(ctx, on, drop[0]); err != nil {
+				return err
+			}
+			c.turns.Add(1) // a sign of life, for the heartbeat that waits
+		}
+		return nil
+	}
+	if _, hasLocks := c.anyLock(); hasLocks {
+		for range maxFailures {
+			if reset() == nil {
+				return true
+			}
+		}
+	}
+	c.fail(cause)
+	return false
+}
+
+func (c *conn) anyLock() (lock.Key, bool) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for key := range c.locks {
+		return key, true
+	}
+	return lock.Key{}, false
+}
