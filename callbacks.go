@@ -54,7 +54,7 @@ func registerWrite[R gormx.Registrar](p *Plugin, c gormx.Chain[R], e engine.Engi
 	return errors.Join(append(errs,
 		c.Before(first).Register("applock:lock", func(db *gorm.DB) {
 			// dbresolver may have pools from before the plugin was registered.
-			db.Statement.ConnPool = txn.Watch(e, db.Statement.ConnPool)
+			db.Statement.ConnPool = txn.Watch(e, db.Config, db.Statement.ConnPool)
 			open(db)
 		}),
 		c.Before(sql).Register("applock:require_lock", step(p.locker.RequireOpen)),

@@ -46,7 +46,7 @@ func (p *Plugin) Initialize(db *gorm.DB) error {
 	if err != nil {
 		return err
 	}
-	db.ConnPool, db.Statement.ConnPool = txn.Watch(e, db.ConnPool), txn.Watch(e, db.Statement.ConnPool)
+	db.ConnPool, db.Statement.ConnPool = txn.Watch(e, db.Config, db.ConnPool), txn.Watch(e, db.Config, db.Statement.ConnPool)
 	if err := watchDefaultTransactions(db); err != nil {
 		return err
 	}

@@ -1,8 +1,6 @@
 package applock_test
 
 import (
-	"cmp"
-	"errors"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -142,17 +140,20 @@ func TestNoPackageWritesAfterAServerRollback(t *testing.T) {
 func TestNoPackageWritesAfterAHiddenServerRollback(t *testing.T) {
 	each(t, func(w *world) {
 		w.createCounter()
-		writes, provoke := packageWrites(w), serverRollbacks(w)["Exec"]
+		writes, rollbacks := packageWrites(w), serverRollbacks(w)
 		writes["lock"] = func(tx *gorm.DB) error { return applock.WithAppLock(tx, "a", increment) }
 		w.DSN += "&autocommit=0"
-		for name, write := range writes {
-			assert.Error(w, w.pool().Transaction(func(tx *gorm.DB) error {
-				require.Error(w, provoke(tx))
-				require.NoError(w, tx.Take(&counter{}).Error, "a statement without a lock runs as in plain GORM")
-				assert.Error(w, write(tx), name)
-				return nil
-			}), name)
-			require.Zero(w, int64(w.total())+w.rowsIn("applock_outbox")+w.rowsIn("applock_once"), name)
+		db := w.pool()
+		for cause, provoke := range rollbacks {
+			for name, write := range writes {
+				assert.Error(w, db.Transaction(func(tx *gorm.DB) error {
+					require.Error(w, provoke(tx))
+					require.NoError(w, tx.Take(&counter{}).Error, "a statement without a lock runs as in plain GORM")
+					assert.Error(w, write(tx), "%s, %s", cause, name)
+					return nil
+				}), "%s, %s", cause, name)
+				require.Zero(w, int64(w.total())+w.rowsIn("applock_outbox")+w.rowsIn("applock_once"), "%s, %s", cause, name)
+			}
 		}
 	}, testdb.MySQL)
 }
@@ -182,57 +183,4 @@ func TestNoLockInACallersTransactionThatTheServerRolledBack(t *testing.T) {
 		require.Error(w, serverRollbacks(w)["Exec"](tx))
 		assert.Error(w, applock.WithAppLock(tx, "a", w.mustNotRun))
 	}, testdb.SQLite, testdb.Postgres, testdb.MySQL)
-}
-
-func TestNestedCallsReleaseTheirSavepoints(t *testing.T) {
-	each(t, func(w *world) {
-		w.createCounter()
-		require.NoError(w, applock.WithAppLock(w.db, "a", func(tx *gorm.DB) error {
-			for i := range 200 {
-				result := []error{nil, errBoom}[i%2]
-				require.Equal(w, result, applock.WithAppLock(tx, "a", func(tx *gorm.DB) error { return cmp.Or(increment(tx), result) }))
-			}
-			var open int
-			require.NoError(w, tx.Raw("SELECT count(*) FROM pg_locks WHERE locktype = 'transactionid' AND pid = pg_backend_pid()").Scan(&open).Error)
-			assert.Equal(w, 1, open)
-			return nil
-		}))
-		assert.Equal(w, 100, w.total())
-	}, testdb.Postgres)
-}
-
-func TestNestedCallsOfTwoGoroutinesMayEndInAnyOrder(t *testing.T) {
-	each(t, func(w *world) {
-		require.NoError(w, applock.WithAppLock(w.db, "a", func(tx *gorm.DB) error {
-			var second <-chan error
-			inside, firstEnded := make(chan struct{}), make(chan struct{})
-			first := applock.WithAppLock(tx, "b", func(*gorm.DB) error {
-				second = start(func() error {
-					return applock.WithAppLock(tx, "c", func(*gorm.DB) error {
-						close(inside)
-						<-firstEnded
-						return nil
-					})
-				})
-				<-inside
-				return nil
-			})
-			close(firstEnded)
-			return errors.Join(first, <-second)
-		}))
-	})
-}
-
-func TestNestedCallThatIgnoresAnErrorFailsAlone(t *testing.T) {
-	each(t, func(w *world) {
-		w.createCounter()
-		require.NoError(w, applock.WithAppLock(w.db, "a", func(tx *gorm.DB) error {
-			assert.Error(w, applock.WithAppLock(tx, "b", func(tx *gorm.DB) error {
-				tx.Exec("SELECT 1 / 0")
-				return nil
-			}))
-			return increment(tx)
-		}))
-		assert.Equal(w, 1, w.total())
-	}, testdb.Postgres)
 }

@@ -15,23 +15,34 @@ import (
 type Conn struct {
 	Pool   gorm.ConnPool
 	Config *gorm.Config
-	// Busy, if set, is held for each statement. Goroutines may share a transaction, and a
-	// statement breaks a connection that has rows open.
-	Busy *sync.Mutex
+	// Shared is set for a transaction, which goroutines may share.
+	Shared Shared
 }
 
-func (c Conn) lock() (unlock func()) {
-	if c.Busy == nil {
-		return func() {}
+// Shared is locked for each statement, as a second one would break a connection that has rows open.
+type Shared interface {
+	sync.Locker
+	// NoteError is told of a failure before the next statement can start.
+	NoteError(error)
+}
+
+func (c Conn) lock() (unlock func(*error)) {
+	if c.Shared == nil {
+		return func(*error) {}
 	}
-	c.Busy.Lock()
-	return c.Busy.Unlock
+	c.Shared.Lock()
+	return func(err *error) {
+		if *err != nil {
+			c.Shared.NoteError(*err)
+		}
+		c.Shared.Unlock()
+	}
 }
 
 // Exec runs a statement and returns the number of rows that it affected.
 func (c Conn) Exec(ctx context.Context, query string, args ...any) (rows int64, err error) {
 	defer c.trace(ctx, time.Now(), query, args, &err)
-	defer c.lock()()
+	defer c.lock()(&err)
 	result, err := c.Pool.ExecContext(ctx, query, args...)
 	if err != nil {
 		return 0, err
@@ -42,7 +53,7 @@ func (c Conn) Exec(ctx context.Context, query string, args ...any) (rows int64, 
 // Query calls scan for each row of a query.
 func (c Conn) Query(ctx context.Context, query string, args []any, scan func(*sql.Rows) error) (err error) {
 	defer c.trace(ctx, time.Now(), query, args, &err)
-	defer c.lock()()
+	defer c.lock()(&err)
 	rows, err := c.Pool.QueryContext(ctx, query, args...)
 	if err != nil {
 		return err
@@ -59,7 +70,7 @@ func (c Conn) Query(ctx context.Context, query string, args []any, scan func(*sq
 // row scans the one row of a query.
 func (c Conn) row(ctx context.Context, query string, dest ...any) (err error) {
 	defer c.trace(ctx, time.Now(), query, nil, &err)
-	defer c.lock()()
+	defer c.lock()(&err)
 	return c.Pool.QueryRowContext(ctx, query).Scan(dest...)
 }
 

@@ -10,8 +10,8 @@ import (
 type Guard interface {
 	// Verify returns why the transaction cannot go on, if it cannot.
 	Verify() error
-	// NoteError has Verify ask whether the transaction has survived a failed statement.
-	NoteError(error)
+	// Send runs a statement while no other runs, and notes its failure before the next.
+	Send(statement func() error) error
 	// Abort rolls the transaction back.
 	Abort(cause error)
 }
@@ -28,14 +28,16 @@ func Attach(tx gorm.Tx, g Guard) Guard {
 // Detach forgets tx.
 func Detach(tx gorm.Tx) { guards.Delete(tx) }
 
-// GuardOf returns the guard of the transaction that pool is, or nil.
+// GuardOf returns the guard of the transaction that pool is, or nil. A transaction may be its own.
 func GuardOf(pool gorm.ConnPool) Guard {
 	pool, _ = Unwrap(pool)
 	tx, ok := pool.(gorm.Tx)
 	if !ok {
 		return nil
 	}
-	known, _ := guards.Load(tx)
-	g, _ := known.(Guard)
-	return g
+	if known, ok := guards.Load(tx); ok {
+		return known.(Guard)
+	}
+	own, _ := tx.(Guard)
+	return own
 }

@@ -62,23 +62,22 @@ func ProbeSQLite(ctx context.Context, tx gorm.ConnPool) error {
 // it may have passed no callback. If not, it makes every later statement and the commit fail.
 func RequireOpen(db *gorm.DB) error {
 	pool, _ := Unwrap(db.Statement.ConnPool)
-	guard := GuardOf(pool)
-	if guard != nil {
-		if err := guard.Verify(); err != nil {
-			return err
-		}
-	}
 	var err error
-	switch db.Name() {
-	case "mysql":
-		err = ProbeMySQL(db.Statement.Context, db.Dialector, pool)
-	case "sqlite":
-		err = ProbeSQLite(db.Statement.Context, pool)
+	if refused := Guarded(pool, func() error {
+		switch db.Name() {
+		case "mysql":
+			err = ProbeMySQL(db.Statement.Context, db.Dialector, pool)
+		case "sqlite":
+			err = ProbeSQLite(db.Statement.Context, pool)
+		}
+		return nil
+	}); refused != nil {
+		return refused
 	}
 	if !errors.Is(err, ErrEndedByServer) {
 		return err
 	}
-	if guard != nil {
+	if guard := GuardOf(pool); guard != nil {
 		guard.Abort(err)
 	} else if tx, ok := pool.(gorm.TxCommitter); ok {
 		_ = tx.Rollback() // the server has nothing left to undo
@@ -96,9 +95,5 @@ func Guarded(pool gorm.ConnPool, statement func() error) error {
 	if err := guard.Verify(); err != nil {
 		return err
 	}
-	err := statement()
-	if err != nil {
-		guard.NoteError(err)
-	}
-	return err
+	return guard.Send(statement)
 }

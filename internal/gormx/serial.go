@@ -3,18 +3,17 @@ package gormx
 import (
 	"context"
 	"database/sql"
-	"sync"
 
 	"gorm.io/gorm"
 )
 
-// Serialize has a statement in a transaction hold mu while it is sent, until restore.
-func Serialize(stmt *gorm.Statement, mu *sync.Mutex) (restore func()) {
+// Serialize sends a statement in a transaction through its guard, until restore.
+func Serialize(stmt *gorm.Statement, guard Guard) (restore func()) {
 	tx, ok := stmt.ConnPool.(gorm.Tx)
 	if _, already := tx.(*serialTx); already || !ok { // another plugin may run a statement inside one
 		return func() {}
 	}
-	serial := &serialTx{tx, mu}
+	serial := &serialTx{tx, guard}
 	stmt.ConnPool = serial
 	return func() {
 		if stmt.ConnPool == serial {
@@ -25,23 +24,27 @@ func Serialize(stmt *gorm.Statement, mu *sync.Mutex) (restore func()) {
 
 type serialTx struct {
 	gorm.Tx
-	mu *sync.Mutex
+	guard Guard
 }
 
 func (s *serialTx) Wrapped() gorm.ConnPool { return s.Tx }
 
 func (s *serialTx) GetDBConn() (*sql.DB, error) { return dbOf(s.Tx) }
 
-func (s *serialTx) ExecContext(ctx context.Context, query string, args ...any) (sql.Result, error) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return s.Tx.ExecContext(ctx, query, args...)
+func (s *serialTx) ExecContext(ctx context.Context, query string, args ...any) (result sql.Result, err error) {
+	err = s.guard.Send(func() (err error) {
+		result, err = s.Tx.ExecContext(ctx, query, args...)
+		return err
+	})
+	return result, err
 }
 
-func (s *serialTx) QueryContext(ctx context.Context, query string, args ...any) (*sql.Rows, error) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return s.Tx.QueryContext(ctx, query, args...)
+func (s *serialTx) QueryContext(ctx context.Context, query string, args ...any) (rows *sql.Rows, err error) {
+	err = s.guard.Send(func() (err error) {
+		rows, err = s.Tx.QueryContext(ctx, query, args...)
+		return err
+	})
+	return rows, err
 }
 
 func dbOf(tx gorm.Tx) (*sql.DB, error) {

@@ -1,10 +1,11 @@
 package txn
 
 import (
+	"context"
 	"database/sql"
 	"errors"
-	"fmt"
 	"regexp"
+	"sync"
 
 	"gorm.io/gorm"
 
@@ -25,96 +26,111 @@ var (
 // Guard wraps a callback that sends SQL. It keeps the statement out of a transaction that cannot
 // commit, and off a connection on which the plugin is reading rows, and notes how it went.
 func Guard(e engine.Engine, next gormx.Callback) gormx.Callback {
-	prober, rollsBackUnseen := e.(engine.RollbackProber)
+	rollsBackUnseen := engine.Is[engine.RollbackProber](e)
 	return func(db *gorm.DB) {
-		t := On(db.Statement.ConnPool)
-		switch {
-		case db.Error != nil || db.DryRun:
+		if db.Error != nil || db.DryRun {
 			next(db)
-		case t == nil:
-			if next(db); rollsBackUnseen {
-				noteUnlockedOutcome(prober, db)
+			return
+		}
+		switch guard := gormx.GuardOf(db.Statement.ConnPool).(type) {
+		case *Transaction:
+			if rollsBackUnseen && db.AddError(guard.Verify()) != nil {
+				gormx.FailRow(db)
+				return
 			}
-		case rollsBackUnseen && db.AddError(t.Verify()) != nil:
-			gormx.FailRow(db)
-		default:
-			defer gormx.Serialize(db.Statement, &t.busy)()
+			defer gormx.Serialize(db.Statement, guard)()
+			if next(db); db.Error == nil {
+				guard.afterCommit.noteSQL(db.Statement.SQL.String())
+			}
+			if lastErr := outcomeOf(db); lastErr != nil {
+				guard.setLastErr(lastErr)
+			}
+		case *watchedTx:
 			next(db)
-			t.noteOutcome(db)
+			guard.noteOutcome(outcomeOf(db))
+		default:
+			next(db)
 		}
 	}
 }
 
-func (t *Transaction) noteOutcome(db *gorm.DB) {
-	if db.Error == nil {
-		t.afterCommit.noteSQL(db.Statement.SQL.String())
-	}
-	if db.Error != nil && !errors.Is(db.Error, gorm.ErrRecordNotFound) {
-		t.NoteError(db.Error)
+// outcomeOf returns a function that gives the error of db's statement, or nil if there will be none.
+func outcomeOf(db *gorm.DB) func() error {
+	if err := db.Error; err != nil && !errors.Is(err, gorm.ErrRecordNotFound) {
+		return func() error { return err }
 	} else if rows, ok := db.Statement.Dest.(*sql.Rows); ok && rows != nil {
-		t.setLastErr(rows.Err)
+		return rows.Err
 	} else if _, ok := db.Statement.Dest.(*sql.Row); ok && takesRowLocks.MatchString(db.Statement.SQL.String()) {
-		t.NoteError(errRowUnseen) // a Row keeps the error of its Scan to itself
+		return func() error { return errRowUnseen } // a Row keeps the error of its Scan to itself
 	}
+	return nil
 }
 
-// noteUnlockedOutcome remembers a rollback of a watched transaction that has no locks yet. Its own
-// statements go on as in plain GORM, but it gets no lock, and no write of once or outbox.
-func noteUnlockedOutcome(prober engine.RollbackProber, db *gorm.DB) {
-	if db.Error == nil {
-		return
-	}
-	pool, _ := gormx.Unwrap(db.Statement.ConnPool)
-	fault := prober.Classify(db.Error)
-	if w, ok := pool.(*watchedTx); ok && (fault == engine.Transient || fault == engine.Stale) {
-		ctx, cancel := acquire.CleanupContext(db.Statement.Context)
-		defer cancel()
-		if !prober.InTransaction(ctx, engine.Conn{Pool: w, Config: db.Config}, fault) {
-			gormx.Attach(w, &rolledBack{w, lock.Wrap(gormx.ErrEndedByServer, db.Error)})
-		}
-	}
+// shared is a transaction's engine.Shared.
+type shared struct {
+	*sync.Mutex
+	t *Transaction
 }
 
-// rolledBack is the guard of such a transaction.
-type rolledBack struct {
-	tx    gorm.Tx
-	cause error
-}
+func (s shared) NoteError(err error) { s.t.NoteError(err) }
 
-func (r *rolledBack) NoteError(error) {}
-
-func (r *rolledBack) Abort(error) { _ = r.tx.Rollback() }
-
-func (r *rolledBack) Verify() error {
-	r.Abort(r.cause)
-	return fmt.Errorf("applock: the transaction cannot commit: %w", r.cause)
-}
-
-// NoteError has Verify ask whether the transaction has survived a failed statement.
+// NoteError has the next statement, or Verify, ask whether the transaction has survived a failure.
 func (t *Transaction) NoteError(err error) { t.setLastErr(func() error { return err }) }
 
 func (t *Transaction) setLastErr(lastErr func() error) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	t.lastErr = lastErr
+	if engine.Is[engine.RollbackProber](t.Pool.Engine) {
+		t.mu.Lock()
+		defer t.mu.Unlock()
+		t.lastErr = lastErr
+	}
+}
+
+// Send implements gormx.Guard.
+func (t *Transaction) Send(statement func() error) error {
+	t.busy.Lock()
+	defer t.busy.Unlock()
+	if err := t.probe(); err != nil {
+		return err
+	}
+	err := statement()
+	if err != nil {
+		t.NoteError(err)
+	}
+	return err
 }
 
 // Verify returns why t cannot go on, if it cannot.
 func (t *Transaction) Verify() error {
+	t.busy.Lock()
+	defer t.busy.Unlock()
+	_ = t.probe() // which sets the cause
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return t.rollbackCause
+}
+
+// probe rolls t back if the server has done so at the last failure. The caller holds busy.
+func (t *Transaction) probe() error {
 	t.mu.Lock()
 	lastErr := t.lastErr
 	t.lastErr = nil
 	t.mu.Unlock()
-	if prober, ok := t.Pool.Engine.(engine.RollbackProber); ok && lastErr != nil {
-		if err := lastErr(); err != nil {
-			ctx, cancel := acquire.CleanupContext(t.ctx)
-			defer cancel()
-			if !prober.InTransaction(ctx, engine.Conn{Pool: t.tx, Config: t.config, Busy: &t.busy}, prober.Classify(err)) {
-				t.Abort(lock.Wrap(gormx.ErrEndedByServer, err))
-			}
-		}
+	if lastErr == nil || lastErr() == nil {
+		return nil
 	}
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	return t.rollbackCause
+	err := endedBy(t.ctx, t.Pool.Engine.(engine.RollbackProber), engine.Conn{Pool: t.tx, Config: t.config}, lastErr())
+	if err != nil {
+		t.Abort(err)
+	}
+	return err
+}
+
+// endedBy returns an error if c's transaction has not survived failure.
+func endedBy(ctx context.Context, prober engine.RollbackProber, c engine.Conn, failure error) error {
+	ctx, cancel := acquire.CleanupContext(ctx)
+	defer cancel()
+	if prober.InTransaction(ctx, c, prober.Classify(failure)) {
+		return nil
+	}
+	return lock.Wrap(gormx.ErrEndedByServer, failure)
 }

@@ -15,10 +15,11 @@ import (
 func Join(a *acquire.Attempt) (*Transaction, error) {
 	tx := a.Joined
 	if guard := gormx.GuardOf(tx); guard != nil {
-		if err := guard.Verify(); err != nil { // always, unless it is a Transaction
+		if err := guard.Verify(); err != nil {
 			return nil, err
+		} else if t, ok := guard.(*Transaction); ok {
+			return t, gormx.CheckTx(tx)
 		}
-		return guard.(*Transaction), gormx.CheckTx(tx)
 	}
 	watched, isWatched := tx.(*watchedTx)
 	if err := gormx.CheckTx(tx); err != nil {

@@ -76,6 +76,7 @@ func (t *Transaction) releaseSavepoint(a *acquire.Attempt, depth int) error {
 	}
 	if release := a.Engine.Savepoints().Release; release != "" && keep < len(s.running) {
 		if err := t.sendSavepoint(a, release, keep); err != nil {
+			s.running[depth] = true // for the rollback to it
 			return err
 		}
 	}

@@ -132,7 +132,7 @@ func Run(a *acquire.Attempt, db *gorm.DB, enter func(*acquire.Attempt) (*Transac
 
 // Conn is the transaction, past GORM's callbacks and statement cache, with the attempt's logger.
 func (t *Transaction) Conn(a *acquire.Attempt) engine.Conn {
-	return engine.Conn{Pool: t.tx, Config: a.Config, Busy: &t.busy}
+	return engine.Conn{Pool: t.tx, Config: a.Config, Shared: shared{&t.busy, t}}
 }
 
 // ConnPool is what GORM's statements run on, in a transaction that a began.

@@ -14,14 +14,18 @@ import (
 
 // watchedPool lets the plugin see the end of every transaction, on an engine whose
 // locks outlive it. GORM has no commit hook.
-type watchedPool struct{ *sql.DB }
+type watchedPool struct {
+	*sql.DB
+	prober engine.RollbackProber
+	config *gorm.Config
+}
 
 // Watch wraps a pool so that the end of its transactions is seen, if the engine needs that.
-func Watch(e engine.Engine, pool gorm.ConnPool) gorm.ConnPool {
+func Watch(e engine.Engine, config *gorm.Config, pool gorm.ConnPool) gorm.ConnPool {
 	if !engine.Is[engine.LateReleaser](e) {
 		return pool
 	}
-	return gormx.WrapDB(pool, func(db *sql.DB) gorm.ConnPool { return watchedPool{db} })
+	return gormx.WrapDB(pool, func(db *sql.DB) gorm.ConnPool { return watchedPool{db, e.(engine.RollbackProber), config} })
 }
 
 // Wrapped implements gormx.Wrapper.
@@ -33,7 +37,7 @@ func (p watchedPool) GetDBConn() (*sql.DB, error) { return p.DB, nil }
 // BeginTx implements gorm.ConnPoolBeginner. It pins the connection, so that the locks
 // can be released on it after the commit.
 func (p watchedPool) BeginTx(ctx context.Context, opts *sql.TxOptions) (gorm.ConnPool, error) {
-	w := &watchedTx{db: p.DB}
+	w := &watchedTx{db: p.DB, prober: p.prober, config: p.config}
 	err := acquire.RetryBadConn(p.DB, func() (err error) {
 		if w.conn, err = p.Conn(ctx); err != nil {
 			return err
@@ -65,6 +69,10 @@ type watchedTx struct {
 	conn         *sql.Conn
 	stopWatching func() bool
 	ending       atomic.Bool
+
+	prober   engine.RollbackProber
+	config   *gorm.Config
+	failures failures
 }
 
 // GetDBConn implements gorm.GetDBConnector.
@@ -99,7 +107,6 @@ func (w *watchedTx) release(committed bool, endErr error) {
 	if t := On(w); t != nil {
 		t.ended(committed, endErr)
 	} else {
-		gormx.Detach(w)
 		_ = w.conn.Close()
 	}
 }

@@ -80,9 +80,7 @@ func (l *rowLocks) peek(lookup model.Lookup) (found model.Found, err error) {
 			err = l.inSavepoint(true, run)
 		}
 	case l.t != nil:
-		if run(l.Ctx, l.t.Conn(l.Attempt)) != nil {
-			l.t.NoteError(err)
-		}
+		_ = run(l.Ctx, l.t.Conn(l.Attempt))
 	case pooled:
 		err = l.onPool(run)
 		return found, err
@@ -130,9 +128,9 @@ func (l *rowLocks) onSpareConnection(run func(context.Context, engine.Conn) erro
 // goroutine's statement gets in between, as that would be undone too.
 func (l *rowLocks) inSavepoint(undo bool, run func(context.Context, engine.Conn) error) error {
 	c, statements := l.t.Conn(l.Attempt), l.Engine.Savepoints()
-	c.Busy.Lock()
-	defer c.Busy.Unlock()
-	c.Busy = nil
+	c.Shared.Lock()
+	defer c.Shared.Unlock()
+	c.Shared = nil
 	send := func(statement string) (err error) {
 		if statement != "" {
 			_, err = c.Exec(l.Ctx, statement+"applock_lookup")

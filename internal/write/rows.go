@@ -177,9 +177,7 @@ func (l *rowLocks) keysFindTheRows() bool {
 // read runs the look-up of the last check.
 func (l *rowLocks) read(purpose engine.Purpose) (err error) {
 	l.pinned = purpose != engine.Verify
-	if l.stored, err = l.checked.Run(l.Ctx, l.t.Conn(l.Attempt), purpose, l.limit()); err != nil {
-		l.t.NoteError(err)
-	}
+	l.stored, err = l.checked.Run(l.Ctx, l.t.Conn(l.Attempt), purpose, l.limit())
 	return l.explain(err)
 }
 
