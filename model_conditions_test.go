@@ -152,6 +152,7 @@ func TestSQLServerGetsOneListOfTableHints(t *testing.T) {
 
 func TestRowThatMovesWithoutLocksIsNeverDropped(t *testing.T) {
 	each(t, func(w *world) {
+		w.skipOnBabelfish("ignores table hints")
 		w.createModels()
 		for _, moment := range []string{"in a hook", "before the SQL"} {
 			w.seed()

@@ -167,9 +167,8 @@ func TestManyTextKeysStayWithinSQLServersParameters(t *testing.T) {
 
 func TestSharedRecordLockIsNotStaleAtSnapshotLevel(t *testing.T) {
 	each(t, func(w *world) {
-		if !w.Babelfish {
-			require.NoError(w, w.rival.Exec("ALTER DATABASE CURRENT SET ALLOW_SNAPSHOT_ISOLATION ON").Error)
-		}
+		w.skipOnBabelfish("ignores table hints")
+		require.NoError(w, w.rival.Exec("ALTER DATABASE CURRENT SET ALLOW_SNAPSHOT_ISOLATION ON").Error)
 		w.createModels()
 		tx := w.begin(w.db, &sql.TxOptions{Isolation: sql.LevelSnapshot})
 		require.NoError(w, tx.Take(&line{}, 1).Error)

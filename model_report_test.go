@@ -146,7 +146,7 @@ func TestReportOnlyCoversOnlyItsModels(t *testing.T) {
 		db, events := w.recordedPool(applock.ReportOnly(&line{}, stock{}))
 		w.wroteRows(1, db.Delete(&line{ID: 1}))
 		assert.Equal(w, "invoice:1", reportedNames(w.onlyReport(events)))
-		w.wroteRows(1, db.Delete(&stock{Shop: 2, Code: "B"}))
+		w.wroteRows(1, db.Where("shop = 2").Delete(&stock{}))
 		assert.Equal(w, "stock:2:B", reportedNames(w.onlyReport(events)))
 
 		w.wroteRows(1, db.Model(invoiceNo(2)).Update("status", "paid"))

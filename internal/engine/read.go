@@ -47,6 +47,12 @@ type TextReader interface {
 	AsText(columnType string) string
 }
 
+// DirtyReader has a Guess that sees uncommitted rows, and so is as good on any connection.
+type DirtyReader interface {
+	Engine
+	ReadsUncommitted()
+}
+
 // LevelChecker refuses new locks in an open transaction at some isolation levels.
 type LevelChecker interface {
 	Engine
@@ -57,6 +63,7 @@ type LevelChecker interface {
 var (
 	_ SnapshotReader = (*mysql)(nil)
 	_ TextReader     = sqlServer{}
+	_ DirtyReader    = sqlServer{}
 	_ LevelChecker   = (*postgres)(nil)
 )
 

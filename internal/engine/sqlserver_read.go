@@ -46,6 +46,8 @@ func (sqlServer) Select(q Query, p Purpose) string {
 	}
 }
 
+func (sqlServer) ReadsUncommitted() {}
+
 func (sqlServer) VerifyLocksRows() bool { return true }
 
 func (sqlServer) MayHaveSkipped(affected, matched int64) bool { return affected < matched }

@@ -153,6 +153,9 @@ func (p *Plan) Guards(rows []Row) bool {
 	})
 }
 
+// MovesRows reports whether the statement assigns a field of a name.
+func (p *Plan) MovesRows() bool { return p.after != nil }
+
 // ByCondition reports whether the rows are picked by the statement's WHERE, and not by their keys.
 func (p *Plan) ByCondition() bool { return p.query != nil }
 

@@ -101,6 +101,9 @@ func (s *statement) requireComplete(db *gorm.DB, next gormx.Callback, r *restric
 		}
 		if !l.checked.HasOthers(l.stored.Rows, before) {
 			return
+		} else if l.plan.MovesRows() && len(l.missing()) == 0 { // perhaps it wrote them, and a trigger or NOCOUNT hid that
+			s.abort(db, errRowMoved)
+			return
 		}
 		l.Budget = l.Resumed(s.spent)
 		if db.AddError(s.refuse(db, l.addMissing())) != nil {

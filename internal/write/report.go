@@ -3,6 +3,7 @@ package write
 import (
 	"cmp"
 	"context"
+	"errors"
 
 	"gorm.io/gorm"
 	"gorm.io/gorm/clause"
@@ -80,6 +81,9 @@ func (l *rowLocks) predict(wouldBegin bool) (_ []lock.Lock, err error) {
 	return names, nil
 }
 
+var errNoSpareConnection = errors.New("applock: the pool had no spare connection to look the rows up")
+
+// lookUnnoticed runs the look-up so that neither it nor its failure affects the transaction.
 func (l *rowLocks) lookUnnoticed() (found model.Found, err error) {
 	lookup, err := l.plan.Lookup(l.Engine)
 	if err != nil {
@@ -87,6 +91,16 @@ func (l *rowLocks) lookUnnoticed() (found model.Found, err error) {
 	}
 	if l.t == nil || engine.Is[engine.SnapshotReader](l.Engine) {
 		return l.peek(lookup)
+	}
+	run := func(ctx context.Context, c engine.Conn) error {
+		found, err = lookup.WithoutPicking().Run(ctx, c, engine.Guess, l.limit())
+		return err
+	}
+	if engine.Is[engine.DirtyReader](l.Engine) { // where many errors end the transaction, savepoint or not
+		if !l.onSpareConnection(run) && err == nil {
+			err = errNoSpareConnection
+		}
+		return found, err
 	}
 	if engine.Is[engine.Embedded](l.Engine) {
 		// After a read, the write could not wait for the write lock that it is about to take.
@@ -97,9 +111,6 @@ func (l *rowLocks) lookUnnoticed() (found model.Found, err error) {
 			return found, l.Refusal(acquire.StageServer, answer)
 		}
 	}
-	err = l.inSavepoint(false, func(ctx context.Context, c engine.Conn) (err error) {
-		found, err = lookup.WithoutPicking().Run(ctx, c, engine.Guess, l.limit())
-		return err
-	})
+	err = l.inSavepoint(false, run)
 	return found, err
 }
