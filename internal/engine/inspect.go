@@ -8,7 +8,7 @@ import (
 )
 
 // Inspector can list and end the sessions that hold or await locks. A list may come together with
-// an error that names the grant or setting needed to see the rest.
+// an error, which is an [IncompleteError] if the server told all that it would.
 type Inspector interface {
 	Engine
 	// Inspect lists the holders and waiters of one lock.
@@ -21,6 +21,11 @@ type Inspector interface {
 }
 
 var _ = []Inspector{sqlServer{}, (*postgres)(nil), (*mysql)(nil)}
+
+// IncompleteError names the grant or setting that would show more.
+type IncompleteError struct{ error }
+
+func (e IncompleteError) Unwrap() error { return e.error }
 
 // SessionInfo is a holder or waiter as the server sees it.
 type SessionInfo struct {

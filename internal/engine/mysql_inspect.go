@@ -42,6 +42,11 @@ func (m *mysql) InspectAll(ctx context.Context, c Conn, known []lock.Key) ([]Ses
 	}
 	processes, processErr := mysqlProcesses(ctx, c)
 	holders, listErr := mysqlListHolders(ctx, c, mariaDB)
+	for _, err := range []error{processErr, listErr} {
+		if err != nil && !errors.As(err, new(IncompleteError)) {
+			return nil, err
+		}
+	}
 	names := map[string]string{}
 	for _, key := range known {
 		names[mysqlName(database, key)] = key.Name
@@ -94,17 +99,19 @@ UNION SELECT NULL, NULL FROM DUAL WHERE NOT EXISTS (SELECT 1 FROM performance_sc
 		if err := rows.Scan(&key, &id); err != nil {
 			return err
 		} else if !key.Valid {
-			return errors.New("the instrument is off")
+			return errInstrumentOff
 		} else if id.Valid {
 			holders[key.String] = id.Int64
 		}
 		return nil
 	})
-	if err != nil {
-		return nil, fmt.Errorf("seeing locks that nobody waits for needs %s: %w", needs, err)
+	if mysqlNumber(err) != 0 || errors.Is(err, errInstrumentOff) {
+		err = IncompleteError{fmt.Errorf("seeing locks that nobody waits for needs %s: %w", needs, err)}
 	}
-	return holders, nil
+	return holders, err
 }
+
+var errInstrumentOff = errors.New("the instrument is off")
 
 // mysqlAskHolders returns the session that holds each of keys, which must need no escaping.
 func mysqlAskHolders(ctx context.Context, c Conn, keys []string) (map[string]int64, error) {

@@ -61,7 +61,7 @@ func mysqlProcesses(ctx context.Context, c Conn) (map[int64]mysqlProcess, error)
 		return err
 	})
 	if mysqlNumber(err) == mysqlAccessDenied {
-		err = fmt.Errorf("seeing other users' sessions, and the age of transactions, needs GRANT PROCESS: %w", err)
+		err = IncompleteError{fmt.Errorf("seeing other users' sessions, and the age of transactions, needs GRANT PROCESS: %w", err)}
 	}
 	return processes, err
 }

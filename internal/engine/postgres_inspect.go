@@ -55,7 +55,7 @@ func (*postgres) list(ctx context.Context, c Conn, query string) ([]SessionInfo,
 			s.Mode = lock.Shared
 		}
 		if hidden {
-			missingGrant = errors.New("seeing the host and age of other roles' sessions needs GRANT pg_read_all_stats")
+			missingGrant = IncompleteError{errors.New("seeing the host and age of other roles' sessions needs GRANT pg_read_all_stats")}
 		}
 		sessions = append(sessions, s)
 		return err

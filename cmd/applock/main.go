@@ -1,0 +1,143 @@
+// Applock lists the application locks of a database, ends their holders, and runs a command under
+// a lock. Run applock -h for its usage.
+package main
+
+import (
+	"errors"
+	"flag"
+	"fmt"
+	"io"
+	"os"
+	"regexp"
+	"slices"
+	"strings"
+)
+
+const usage = `Usage: applock COMMAND [flags] [arguments]
+
+Commands:
+  ls [name...]              list holders and waiters, and who blocks whom
+  kill name                 end the holders of a name, after asking
+  kill -session id          end one holder or waiter, after asking
+  run name -- command...    run a command under a lock, like flock across machines
+  key name                  show a name's key on each server, and SQL that takes the lock
+
+The database comes from -dsn or APPLOCK_DSN, in any of these forms:
+  postgres://user:password@host:5432/db         host=... user=... password=... dbname=...
+  mysql://user:password@host:3306/db            user:password@tcp(host:3306)/db
+  sqlserver://user:password@host?database=db    server=...;user id=...;password=...;database=...
+
+Run applock COMMAND -h for its flags and exit codes.
+`
+
+// Exit codes. Those of run are unlikely to be its command's.
+const (
+	exitFailure    = 1
+	exitUsage      = 2
+	exitBusy       = 75
+	exitLost       = 76
+	exitRunFailure = 125
+	exitCannotRun  = 126
+	exitNotFound   = 127
+)
+
+// exitError ends the program with a code, and with a message unless err is nil.
+type exitError struct {
+	code int
+	err  error
+}
+
+func (e exitError) Error() string { return fmt.Sprint(e.err) }
+
+func usageError(format string, args ...any) error {
+	return exitError{exitUsage, fmt.Errorf(format, args...)}
+}
+
+// command is a subcommand. Its setup declares its flags, and returns what to do once they are parsed.
+type command struct {
+	help  string
+	setup func(*flag.FlagSet) func(invocation) error
+}
+
+var commands = map[string]command{"ls": {lsHelp, ls}, "kill": {killHelp, kill}, "run": {runHelp, run}, "key": {keyHelp, key}}
+
+// invocation is what all commands are given.
+type invocation struct {
+	dsn, principal string
+	// args come before any "--", and rest after it.
+	args, rest []string
+}
+
+func (in invocation) names() []string { return slices.Concat(in.args, in.rest) }
+
+func main() {
+	serveAsWatchdog()
+	err := dispatch(os.Args[1:])
+	if err == nil {
+		return
+	}
+	exit := exitError{exitFailure, err}
+	errors.As(err, &exit)
+	if exit.err != nil {
+		warn(exit.err)
+	}
+	os.Exit(exit.code)
+}
+
+func dispatch(args []string) error {
+	in := invocation{dsn: os.Getenv("APPLOCK_DSN")}
+	flags := flag.NewFlagSet("applock", flag.ContinueOnError)
+	flags.SetOutput(io.Discard)
+	// A Func flag has no default for the help to print.
+	flags.Func("dsn", "the `database`; other users can see a flag, so prefer APPLOCK_DSN", func(dsn string) error { in.dsn = dsn; return nil })
+	flags.StringVar(&in.principal, "principal", "public", "the `name` that the application gives to applock.Principal")
+	if err := flags.Parse(args); errors.Is(err, flag.ErrHelp) || flags.Arg(0) == "help" && flags.NArg() == 1 {
+		fmt.Print(usage)
+		return nil
+	} else if err != nil {
+		return usageError("%s; run applock -h", withoutSecrets(err.Error()))
+	}
+	if args = flags.Args(); len(args) == 0 {
+		return usageError("give a command: ls, kill, run or key; run applock -h")
+	} else if args[0] == "help" {
+		args = []string{args[1], "-h"}
+	}
+	cmd, ok := commands[args[0]]
+	if !ok {
+		return usageError("unknown command %s; the commands are ls, kill, run and key", withoutSecrets(args[0]))
+	}
+	action := cmd.setup(flags)
+	if err := in.parse(flags, args[1:]); errors.Is(err, flag.ErrHelp) {
+		fmt.Print(cmd.help, "\nFlags:\n")
+		flags.SetOutput(os.Stdout)
+		flags.PrintDefaults()
+		return nil
+	} else if err != nil {
+		return usageError("%s; run applock %s -h", withoutSecrets(err.Error()), args[0])
+	}
+	return action(in)
+}
+
+// parse takes flags both before and after the arguments.
+func (in *invocation) parse(flags *flag.FlagSet, args []string) error {
+	if i := slices.Index(args, "--"); i >= 0 {
+		args, in.rest = args[:i], args[i+1:]
+	}
+	for {
+		if err := flags.Parse(args); err != nil || flags.NArg() == 0 {
+			return err
+		}
+		in.args, args = append(in.args, flags.Arg(0)), flags.Args()[1:]
+	}
+}
+
+var likeDSN = regexp.MustCompile(`(?s)\S*[@=].*`)
+
+// withoutSecrets cuts a complaint about an argument short where a misplaced DSN may begin.
+func withoutSecrets(message string) string { return likeDSN.ReplaceAllString(message, "...") }
+
+// warn prints an error on one line.
+func warn(err error) {
+	message := strings.Join(strings.Fields(strings.ReplaceAll(err.Error(), "\n", "; ")), " ")
+	fmt.Fprintln(os.Stderr, "applock:", printable(strings.TrimPrefix(message, "applock: ")))
+}

@@ -1,0 +1,117 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"flag"
+	"fmt"
+	"io/fs"
+	"os"
+	"os/exec"
+	"os/signal"
+	"strconv"
+	"time"
+
+	"github.com/gorm-applock/applock"
+)
+
+const runHelp = `Usage: applock run [flags] name -- command [argument...]
+
+Waits for a session lock on the name, and holds it until the command exits. The command gets
+this program's input, output and signals. If the lock is lost, the command and its children are
+told to stop, and killed after -grace.
+
+The exit code is the command's, 128 plus the number of the signal that ended it, or:
+  75   the name stayed busy for -timeout, and the command did not run
+  76   the lock was lost
+  125  the lock could not be requested
+  126  the command could not be started
+  127  the command was not found
+`
+
+func run(flags *flag.FlagSet) func(invocation) error {
+	timeout, heartbeat, grace := applock.Forever, 2*time.Second, 5*time.Second
+	flags.Func("timeout", "give up after this `time`, such as 30s; 0 does not wait (default: no limit)", setDuration(&timeout))
+	flags.Func("heartbeat", "the `time` between checks of the lock; a loss shows within two (default 2s)", setDuration(&heartbeat))
+	flags.Func("grace", "the `time` that the command has to stop after a loss (default 5s)", setDuration(&grace))
+	slots := flags.Int("slots", 1, "let this `number` of commands hold the name at once")
+	return func(in invocation) error {
+		if len(in.args) != 1 || len(in.rest) == 0 {
+			return usageError("run takes a name, then --, then a command; run applock run -h")
+		}
+		if _, err := exec.LookPath(in.rest[0]); err != nil {
+			return cannotStart(err)
+		}
+		db, err := in.connect()
+		if err != nil {
+			return exitError{exitRunFailure, err}
+		}
+		held, err := applock.LockSession(db, in.args[0], applock.Timeout(timeout), applock.Heartbeat(heartbeat), applock.Slots(*slots))
+		if errors.Is(err, applock.ErrTimeout) {
+			return exitError{exitBusy, fmt.Errorf("%q is busy", in.args[0])}
+		} else if err != nil {
+			return exitError{exitRunFailure, err}
+		}
+		outcome := supervise(held.Context(), in.rest, grace)
+		if err := held.Release(); errors.Is(err, applock.ErrLockLost) {
+			return exitError{exitLost, err}
+		} else if err != nil {
+			warn(err)
+		}
+		return outcome
+	}
+}
+
+// setDuration also takes a plain number of seconds, as flock does.
+func setDuration(d *time.Duration) func(string) error {
+	return func(text string) (err error) {
+		if _, err := strconv.ParseFloat(text, 64); err == nil {
+			text += "s"
+		}
+		if *d, err = time.ParseDuration(text); err != nil || *d < 0 {
+			return errors.New("write a time such as 30s or 5m")
+		}
+		return nil
+	}
+}
+
+func cannotStart(err error) error {
+	if errors.Is(err, exec.ErrNotFound) || errors.Is(err, fs.ErrNotExist) {
+		return exitError{exitNotFound, err}
+	}
+	return exitError{exitCannotRun, err}
+}
+
+// supervise runs a command until it exits or ctx ends.
+func supervise(ctx context.Context, args []string, grace time.Duration) error {
+	signals := make(chan os.Signal, len(forwarded))
+	for _, s := range forwarded {
+		if !signal.Ignored(s) { // as by nohup
+			signal.Notify(signals, s)
+		}
+	}
+	defer signal.Stop(signals)
+	cmd := exec.Command(args[0], args[1:]...)
+	cmd.Stdin, cmd.Stdout, cmd.Stderr = os.Stdin, os.Stdout, os.Stderr
+	group, err := startGroup(cmd)
+	if err != nil {
+		return cannotStart(err)
+	}
+	defer group.close()
+	exited := make(chan error, 1)
+	go func() { exited <- cmd.Wait() }()
+	for {
+		select {
+		case s := <-signals:
+			group.signal(s)
+		case <-ctx.Done():
+			group.stop(grace)
+			return <-exited
+		case err := <-exited:
+			if exit := new(exec.ExitError); errors.As(err, &exit) {
+				return exitError{code: exitCode(exit.ProcessState)}
+			}
+			return err
+		}
+	}
+}
