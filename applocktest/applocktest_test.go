@@ -120,3 +120,21 @@ func TestRequestsOfOneCall(t *testing.T) {
 	recorder.Requests()[0][0].Resource = "changed in a copy"
 	assert.Equal(t, [][]applock.Claim{{{Resource: "a", Mode: applock.Shared}}, {{Resource: "b"}}}, recorder.Requests())
 }
+
+func TestFailNextMakesATryFindItsNameBusy(t *testing.T) {
+	testdb.Each(t, func(t *testing.T, d *testdb.Database) {
+		db, locks := d.Open(t), applocktest.NewRecorder(t)
+		require.NoError(t, db.Use(applock.New(locks)))
+		export := func(tx *gorm.DB) error {
+			applocktest.AssertHeld(t, tx, "export", applock.Slots(3))
+			return nil
+		}
+		locks.FailNext("export", applock.ErrTimeout)
+		for _, want := range []bool{false, true} {
+			ran, err := applock.TryWithAppLock(db, "export", export, applock.Slots(3))
+			require.NoError(t, err)
+			assert.Equal(t, want, ran)
+		}
+		assert.Equal(t, [][]applock.Claim{{{Resource: "export"}}, {{Resource: "export"}}}, locks.Requests())
+	})
+}

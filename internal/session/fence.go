@@ -97,13 +97,13 @@ func (h *Handle) ended() error {
 
 // checkRefused shows that another pool, which holds key, leads to the connection's database.
 func (c *conn) checkRefused(ctx context.Context, a *acquire.Attempt, key lock.Key) (err error) {
-	answer, err := engine.Answer{}, errInDoubt
+	err = errInDoubt
 	defer func() {
 		if err != nil {
 			c.repair(ctx, err, []lock.Lock{{Key: key}, {Key: key.Companion()}})
 		}
 	}()
-	answer, err = c.server.Acquire(ctx, a.On(c.sql), engine.Request{Locks: []lock.Lock{{Key: key}}, Owner: engine.Session, Joined: true})
+	answer, err := c.server.Acquire(ctx, a.On(c.sql), engine.Request{Locks: []lock.Lock{{Key: key}}, Owner: engine.Session, Joined: true})
 	switch {
 	case err != nil || answer.Code == engine.TimedOut:
 		return err
