@@ -41,7 +41,10 @@ type Charge struct {
 
 var errNotDraft = errors.New("the invoice is not a draft")
 
-// finalize changes the invoice and queues its charge: both commit, or neither does.
+// receiptDelay is short so that you can watch it.
+const receiptDelay = 3 * time.Second
+
+// finalize changes the invoice, and queues its charge and its receipt: all commit, or none does.
 func finalize(db *gorm.DB, tenant string, id int64) (Invoice, error) {
 	invoice := Invoice{ID: id}
 	err := applock.WithRecordLock(db.Where("tenant = ?", tenant), &invoice, func(tx *gorm.DB) error {
@@ -56,7 +59,13 @@ func finalize(db *gorm.DB, tenant string, id int64) (Invoice, error) {
 		if err != nil {
 			return err
 		}
-		return outboxTable.Add(tx, outbox.Message{Topic: "charge", Key: applock.Name("invoice", invoice.ID), Payload: charge})
+		// The commit wakes the relay, so the charge goes out at once.
+		key := applock.Name("invoice", invoice.ID)
+		if err := outboxTable.Add(tx, outbox.Message{Topic: "charge", Key: key, Payload: charge}); err != nil {
+			return err
+		}
+		// With the same key, the receipt also waits until the provider has taken the charge.
+		return outboxTable.AddAfter(tx, receiptDelay, outbox.Message{Topic: "receipt", Key: key, Payload: charge})
 	})
 	return invoice, err
 }
@@ -83,19 +92,20 @@ func handleFinalize(w http.ResponseWriter, r *http.Request) {
 	}
 }
 
-// sendCharge is the relay's delivery. It may run twice for one message, as when the provider's
+// sendToProvider is the relay's delivery. It may run twice for one message, as when the provider's
 // answer is lost, so the message's ID is the provider's idempotency key.
-func sendCharge(url string) func(context.Context, outbox.Message) error {
+func sendToProvider(url string) func(context.Context, outbox.Message) error {
 	client := &http.Client{
 		Timeout: 15 * time.Second, // under a third of the relay's lease
 		// A redirect can turn the POST into a GET, whose 200 would pass for a charge.
 		CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse },
 	}
 	return func(ctx context.Context, m outbox.Message) error {
-		if m.Topic != "charge" {
+		path, known := map[string]string{"charge": "/charges", "receipt": "/receipts"}[m.Topic]
+		if !known {
 			return fmt.Errorf("unknown topic %q", m.Topic)
 		}
-		request, err := http.NewRequestWithContext(ctx, http.MethodPost, url, bytes.NewReader(m.Payload))
+		request, err := http.NewRequestWithContext(ctx, http.MethodPost, url+path, bytes.NewReader(m.Payload))
 		if err != nil {
 			return err
 		}

@@ -36,7 +36,7 @@ func start(t *testing.T, d *testdb.Database, payments http.Handler) (url string,
 	ctx, cancel := context.WithCancel(context.Background())
 	db, done := d.Open(t), make(chan error, 1)
 	go func() {
-		done <- run(ctx, db, listener, payments)
+		done <- run(ctx, db, listener, payments, &provider{})
 		_ = listener.Close()
 	}()
 	stop = sync.OnceFunc(func() {
@@ -157,14 +157,27 @@ func TestLostAnswerOfProviderChargesOnce(t *testing.T) {
 	assert.Equal(t, []Charge{chargeOf481}, payments.list())
 }
 
+func TestReceiptFollowsAfterItsDelay(t *testing.T) {
+	t.Parallel()
+	d, payments := testdb.New(t, testdb.SQLite), &provider{}
+	url, _ := start(t, d, payments)
+	began := time.Now()
+	require.Equal(t, http.StatusOK, post(t, url, "481", "k").status)
+	require.Eventually(t, func() bool {
+		return strings.Contains(send(t, http.MethodGet, url+"/provider/receipts", "").body, "481")
+	}, 30*time.Second, 20*time.Millisecond)
+	assert.GreaterOrEqual(t, time.Since(began), receiptDelay)
+	assert.Equal(t, []Charge{chargeOf481}, payments.list())
+}
+
 func TestRedirectIsNoCharge(t *testing.T) {
 	t.Parallel()
 	mux := http.NewServeMux()
-	mux.Handle("/old", http.RedirectHandler("/new", http.StatusFound))
+	mux.Handle("/old/charges", http.RedirectHandler("/new", http.StatusFound))
 	mux.Handle("/new", &provider{})
 	server := httptest.NewServer(mux)
 	defer server.Close()
-	require.ErrorContains(t, sendCharge(server.URL+"/old")(t.Context(), outbox.Message{ID: "1", Topic: "charge"}), "302")
+	require.ErrorContains(t, sendToProvider(server.URL+"/old")(t.Context(), outbox.Message{ID: "1", Topic: "charge"}), "302")
 }
 
 func TestFailureLeavesDraft(t *testing.T) {

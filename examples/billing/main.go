@@ -62,12 +62,12 @@ func main() {
 			return fmt.Errorf("%w; choose another -addr", err)
 		}
 		defer func() { _ = listener.Close() }()
-		return run(ctx, db, listener, &provider{})
+		return run(ctx, db, listener, &provider{}, &provider{})
 	})
 }
 
-// run serves, and relays charges to payments, until ctx ends.
-func run(ctx context.Context, db *gorm.DB, listener net.Listener, payments http.Handler) error {
+// run serves, and relays to the provider's two endpoints, until ctx ends.
+func run(ctx context.Context, db *gorm.DB, listener net.Listener, payments, receipts http.Handler) error {
 	measure, metrics, err := newMetrics()
 	if err != nil {
 		return err
@@ -91,9 +91,10 @@ func run(ctx context.Context, db *gorm.DB, listener net.Listener, payments http.
 	mux.Handle("POST /invoices/{id}/finalize", idempotent(http.HandlerFunc(handleFinalize)))
 	mux.Handle("GET /metrics", metrics)
 	mux.Handle("/provider/charges", payments)
+	mux.Handle("/provider/receipts", receipts)
 
 	url := "http://" + listener.Addr().String()
-	relay := outboxTable.NewRelay(db, sendCharge(url+"/provider/charges"),
+	relay := outboxTable.NewRelay(db, sendToProvider(url+"/provider"),
 		outbox.OnError(func(err error) { slog.Error("relaying failed", "error", err) }))
 	slog.Info("serving; invoices 481 and 482 exist", "url", url)
 	return serve(ctx, listener, mux, relay)

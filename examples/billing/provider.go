@@ -6,8 +6,8 @@ import (
 	"sync"
 )
 
-// provider stands for a payment provider: it makes one charge for each Idempotency-Key. It
-// remembers them in memory only.
+// provider stands for an endpoint of a payment provider: it makes one charge, or sends one receipt,
+// for each Idempotency-Key. It remembers them in memory only.
 type provider struct {
 	mu      sync.Mutex
 	byKey   map[string]Charge
