@@ -26,8 +26,8 @@ type scanner struct {
 	moreUnkeyed bool
 }
 
-// untilLap is how long the next lap can wait. Laps that are asked for take at most a fifth of a
-// busy relay's time.
+// untilLap is how long the next lap can wait. A busy relay spaces its laps so that they take a
+// small part of its time, but by no more than four polls.
 func (d *dispatcher) untilLap() time.Duration {
 	gap := d.poll
 	switch busy := len(d.recent)+len(d.followers) > 0; {
@@ -35,6 +35,8 @@ func (d *dispatcher) untilLap() time.Duration {
 		return 0
 	case d.lapWanted:
 		gap = min(gap, 4*d.lapCost)
+	case busy:
+		gap = max(gap, 4*min(gap, 4*d.lapCost))
 	}
 	return max(gap-time.Since(d.lapEnd), 0)
 }
