@@ -41,10 +41,9 @@ func (t Table) Migrate(db *gorm.DB) error {
 	}
 	if probe(columns) == nil {
 		schema, name := t.split()
-		if unique, err := gormx.HasUniqueKey(ctx, s.conn, db.Name(), schema, name, "id"); err != nil {
-			return fmt.Errorf("outbox: check the keys of %s: %w", t, err)
-		} else if !unique {
-			return fmt.Errorf("%w: outbox table %s has no unique key on id, so it would take a message twice; add one as DDL shows", applock.ErrInvalid, t)
+		// Only a warning, as such a table is sound while Add makes the IDs.
+		if unique, err := gormx.HasUniqueKey(ctx, s.conn, db.Name(), schema, name, "id"); err == nil && !unique {
+			db.Logger.Warn(ctx, "outbox: %s has no unique key on id, so Add would take an ID twice; add one as DDL shows", t)
 		}
 		if probe("not_before") == nil {
 			return nil

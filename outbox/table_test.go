@@ -1,6 +1,7 @@
 package outbox_test
 
 import (
+	"errors"
 	"strings"
 	"sync"
 	"testing"
@@ -8,6 +9,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"gorm.io/gorm"
+	"gorm.io/gorm/logger"
 	"gorm.io/plugin/dbresolver"
 
 	"github.com/gorm-applock/applock"
@@ -52,7 +54,12 @@ func TestMigrateRefuses(t *testing.T) {
 		require.ErrorContains(t, outbox.Migrate(db), "cannot be read as an outbox table")
 		require.NoError(t, db.Exec("CREATE TABLE keyless (seq int PRIMARY KEY, id int, topic int, msg_key int, payload int, "+
 			"created_at int, due_at int, delivered_at int, lease int, attempts int, last_error int)").Error)
-		require.ErrorContains(t, outbox.Table("keyless").Migrate(db), "no unique key on id")
+		log := &warnings{Interface: logger.Discard}
+		db = db.Session(&gorm.Session{Logger: log})
+		require.NoError(t, errors.Join(outbox.Table("sound").Migrate(db), outbox.Table("sound").Migrate(db)))
+		require.Empty(t, log.text.String())
+		require.NoError(t, outbox.Table("keyless").Migrate(db))
+		require.Contains(t, log.text.String(), "no unique key on id")
 	})
 	_, err := outbox.DDL("oracle")
 	require.ErrorIs(t, err, applock.ErrUnsupported)
