@@ -17,14 +17,15 @@ func TestMain(m *testing.M) { os.Exit(testdb.Main(m)) }
 // Each example checks its own result, and exits non-zero if that is wrong.
 func TestExamplesRunOnEveryEngine(t *testing.T) {
 	programs := t.TempDir()
-	built, err := exec.Command("go", "build", "-o", programs, "./invoice", "./transfer", "./monthend", "./singleton").CombinedOutput()
+	built, err := exec.Command("go", "build", "-o", programs, "./invoice", "./transfer", "./monthend", "./singleton", "./shards").CombinedOutput()
 	require.NoError(t, err, "%s", built)
 
 	for example, says := range map[string]string{
 		"invoice":   "every invoice was charged once",
 		"transfer":  "The total was 30000 cents and is 30000",
 		"monthend":  "\n    6 ",
-		"singleton": "replica 3 (late) found it done\n50 customers got 50 reminders",
+		"singleton": "replica 3 (late) ran the job 0 times\nAt each tick, 50 customers got 50 reminders",
+		"shards":    "all 6 shards have an owner.\nNo duty ever had two writers",
 	} {
 		t.Run(example, func(t *testing.T) {
 			testdb.Each(t, func(t *testing.T, d *testdb.Database) {
@@ -33,7 +34,7 @@ func TestExamplesRunOnEveryEngine(t *testing.T) {
 					args = []string{"-dsn", d.DSN}
 				}
 				output, err := exec.Command(filepath.Join(programs, example), args...).CombinedOutput()
-				if example == "singleton" && d.Engine == testdb.SQLite {
+				if (example == "singleton" || example == "shards") && d.Engine == testdb.SQLite {
 					assert.Error(t, err)
 					assert.Contains(t, string(output), "-dsn")
 					return

@@ -1,5 +1,5 @@
-// Singleton starts a nightly job on three replicas, one of them late, and checks that it ran
-// once. It needs -dsn, as SQLite has no session locks. The part to copy is nightly.go.
+// Singleton schedules a cron job on two replicas, lets a third repeat every tick late, and checks
+// that each tick ran once. It needs -dsn, as SQLite has no session locks. The part to copy is nightly.go.
 package main
 
 import (
@@ -8,7 +8,10 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"time"
 
+	"github.com/go-co-op/gocron/v2"
+	"github.com/google/uuid"
 	"gorm.io/gorm"
 
 	"github.com/gorm-applock/applock"
@@ -18,20 +21,22 @@ import (
 // Reminder is the job's work, which it does in many transactions.
 type Reminder struct {
 	ID       int
+	Tick     int64
 	Customer int
 }
 
-const customers = 50
+const (
+	customers = 50
+	ticks     = 3
+	late      = "replica 3 (late)"
+)
 
 func main() { demo.Main(run) }
 
 func run(dsn string) error {
-	db, err := demo.Open(dsn)
+	db, err := demo.OpenServer(dsn)
 	if err != nil {
 		return err
-	}
-	if db.Name() == "sqlite" {
-		return errors.New("SQLite has no session locks; pass a server, as in -dsn postgres://user:password@localhost/database")
 	}
 	if err := db.Use(applock.New()); err != nil {
 		return err
@@ -47,28 +52,73 @@ func run(dsn string) error {
 	if err != nil {
 		return err
 	}
-	late, err := demo.Race(dsn, "replica 3 (late)")
-	var sent int64
-	if err := errors.Join(err, db.Model(&Reminder{}).Count(&sent).Error); err != nil {
+	afterwards, err := demo.Race(dsn, late)
+	var sent []int
+	if err := errors.Join(err, db.Model(&Reminder{}).Group("tick").Pluck("COUNT(*)", &sent).Error); err != nil {
 		return err
 	}
-	fmt.Printf("%s\n%d customers got %d reminders.\n", strings.Join(slices.Concat(onTime, late), "\n"), customers, sent)
-	if sent != customers {
-		return errors.New("the job did not run exactly once")
+	fmt.Println(strings.Join(slices.Concat(onTime, afterwards), "\n"))
+	if len(sent) == 0 || slices.Min(sent) != customers || slices.Max(sent) != customers {
+		return fmt.Errorf("the job did not run once per tick: %d customers got %v reminders", customers, sent)
 	}
+	fmt.Printf("At each tick, %d customers got %d reminders.\n", customers, sent[0])
 	return db.Migrator().DropTable(&Run{}, &Reminder{})
 }
 
 func work(db *gorm.DB, replica string) error {
-	demo.AwaitStart()
-	ran, err := Nightly(context.Background(), db, "2026-01-31", func(ctx context.Context) error {
+	ran := make(chan time.Time, 100)
+	remind := func(ctx context.Context, tick time.Time) error {
 		for customer := range customers {
-			if err := db.WithContext(ctx).Create(&Reminder{Customer: customer}).Error; err != nil {
+			if err := db.WithContext(ctx).Create(&Reminder{Tick: tick.Unix(), Customer: customer}).Error; err != nil {
 				return err
 			}
 		}
+		ran <- tick
 		return nil
-	})
-	fmt.Println(replica, map[bool]string{true: "ran the job", false: "found it done"}[ran])
+	}
+	demo.AwaitStart()
+	start := everySecond
+	if replica == late {
+		start = repeatTicks
+	}
+	err := start(db, remind)
+	fmt.Println(replica, "ran the job", len(ran), "times")
+	return err
+}
+
+func everySecond(db *gorm.DB, job Job) error {
+	s, err := gocron.NewScheduler()
+	if err != nil {
+		return err
+	}
+	results := make(chan error, ticks)
+	report := gocron.WithEventListeners(
+		gocron.AfterJobRuns(func(uuid.UUID, string) { results <- nil }),
+		gocron.AfterJobRunsWithError(func(_ uuid.UUID, _ string, err error) { results <- err }))
+	started := make(chan struct{}, ticks)
+	onlyAFew := gocron.WithEventListeners(gocron.BeforeJobRunsSkipIfBeforeFuncErrors(func(uuid.UUID, string) error {
+		select {
+		case started <- struct{}{}:
+			return nil
+		default:
+			return errors.New("enough")
+		}
+	}))
+	if err := Schedule(s, db, "reminders", "* * * * * *", time.Second, job, report, onlyAFew); err != nil {
+		return err
+	}
+	s.Start()
+	for range ticks {
+		err = errors.Join(err, <-results)
+	}
+	return errors.Join(err, s.Shutdown())
+}
+
+func repeatTicks(db *gorm.DB, job Job) error {
+	var runs []Run
+	err := db.Find(&runs).Error
+	for _, r := range runs {
+		err = errors.Join(err, OncePerTick(context.Background(), db, r.Job, time.Unix(r.Tick, 0), job))
+	}
 	return err
 }

@@ -2,32 +2,46 @@ package main
 
 import (
 	"context"
+	"time"
 
+	"github.com/go-co-op/gocron/v2"
 	"gorm.io/gorm"
 
 	"github.com/gorm-applock/applock"
 )
 
-// Run records that a night's job has finished. The lock keeps two replicas from working at
+// Run records that a job has finished for one tick. The lock keeps two replicas from working at
 // once; only this row keeps a late one from working again.
 type Run struct {
-	Night string `gorm:"primaryKey;size:10"`
+	Job  string `gorm:"primaryKey;size:100"`
+	Tick int64  `gorm:"primaryKey;autoIncrement:false"` // Unix time
 }
 
-// Nightly runs job on one replica per night. The others wait, and take over if that one
-// fails or dies, so job must be safe to start again. It must stop when its context ends.
-func Nightly(ctx context.Context, db *gorm.DB, night string, job func(context.Context) error) (ran bool, err error) {
-	err = applock.WithSessionLock(db.WithContext(ctx), "nightly", func(ctx context.Context) error {
+// Job does the work of one tick. It must stop when its context ends, and be safe to start again.
+type Job func(ctx context.Context, tick time.Time) error
+
+// Schedule has every replica start job at the times of crontab, and one of them run it. Those times
+// must be multiples of unit, such as time.Minute, and clocks must agree within half of it.
+func Schedule(s gocron.Scheduler, db *gorm.DB, name, crontab string, unit time.Duration, job Job, opts ...gocron.JobOption) error {
+	task := gocron.NewTask(func(ctx context.Context) error {
+		return OncePerTick(ctx, db, name, time.Now().Round(unit), job)
+	})
+	_, err := s.NewJob(gocron.CronJob(crontab, unit < time.Minute), task, append(opts, gocron.WithName(name))...)
+	return err
+}
+
+// OncePerTick runs job on one replica. The others wait, and take over if that one fails or dies.
+func OncePerTick(ctx context.Context, db *gorm.DB, name string, tick time.Time, job Job) error {
+	run := Run{Job: name, Tick: tick.Unix()}
+	return applock.WithSessionLock(db.WithContext(ctx), applock.Name("cron", name), func(ctx context.Context) error {
 		db := db.WithContext(ctx) // ctx ends if the lock is lost
 		var finished int64
-		if err := db.Model(&Run{}).Where("night = ?", night).Count(&finished).Error; err != nil || finished > 0 {
+		if err := db.Model(&Run{}).Where(&run).Count(&finished).Error; err != nil || finished > 0 {
 			return err
 		}
-		if err := job(ctx); err != nil {
+		if err := job(ctx, tick); err != nil {
 			return err
 		}
-		ran = true
-		return db.Create(&Run{Night: night}).Error
+		return db.Create(&run).Error
 	}, applock.Timeout(applock.Forever))
-	return ran, err
 }
