@@ -310,7 +310,7 @@ func TestHolderThatWaitedDoesNotHoldUpAConcurrentIndexOnPostgres(t *testing.T) {
 	each(t, func(w *world) {
 		w.createCounter()
 		theirs := w.lockSession(w.rival, "migration")
-		var index <-chan error
+		index := make(chan error, 1)
 		waiter := start(func() error {
 			return applock.WithSessionLock(w.db, "migration", func(context.Context) error { return <-index }, applock.Heartbeat(time.Second))
 		})
@@ -318,10 +318,10 @@ func TestHolderThatWaitedDoesNotHoldUpAConcurrentIndexOnPostgres(t *testing.T) {
 		ctx, cancel := context.WithTimeout(w.Context(), patience/4)
 		defer cancel()
 		built := make(chan struct{})
-		index = start(func() error {
+		go func() {
 			defer close(built)
-			return w.rival.WithContext(ctx).Exec("CREATE INDEX CONCURRENTLY ON counters (total)").Error
-		})
+			index <- w.rival.WithContext(ctx).Exec("CREATE INDEX CONCURRENTLY ON counters (total)").Error
+		}()
 		w.await("the index to wait for the waiter's transaction", func() bool {
 			var waits bool
 			require.NoError(w, w.rival.Raw("SELECT count(*) > 0 FROM pg_stat_activity WHERE datname = current_database() AND wait_event = 'virtualxid'").Scan(&waits).Error)
