@@ -45,7 +45,8 @@ type LockInfo struct {
 
 // Inspect lists who holds and who awaits each resource, holders first, under the plugin's
 // default principal. With no resources it lists every application lock of the database,
-// also those of other programs and principals, in order of Resource.
+// also those of other programs and principals, in order of Resource. On PostgreSQL and MySQL it
+// can read a name only if this pool uses it, or its caller has used [Announce].
 //
 // If the server cannot be asked, or a grant or setting is missing, it returns what it could
 // learn together with an error that says so.
@@ -83,9 +84,13 @@ func (c call) inspectNamed(ctx context.Context) (infos []LockInfo, firstErr erro
 }
 
 func (c call) inspectAll(ctx context.Context) (infos []LockInfo, err error) {
+	known := c.Keys()
+	for _, key := range known {
+		infos = append(infos, lockInfos(key.Name, c.Inspect(key), true)...)
+	}
 	if server, ok := c.Engine.(engine.Inspector); ok {
 		var sessions []engine.SessionInfo
-		sessions, err = server.InspectAll(ctx, c.On(c.Source), nil)
+		sessions, err = server.InspectAll(ctx, c.On(c.Source), known)
 		infos = append(infos, lockInfos("", sessions, false)...)
 	}
 	return infos, err

@@ -6,6 +6,7 @@ import (
 	"strings"
 	"sync"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -112,6 +113,42 @@ func TestInspectListsContendedLocksWhereMariaDBCannotListAll(t *testing.T) {
 	assert.Equal(w, summaries([]applock.LockInfo{holder, waiter}), summaries(infos))
 	release()
 	require.NoError(w, <-done)
+}
+
+func TestInspectWithNoNamesKnowsThePoolsOwn(t *testing.T) {
+	each(t, func(w *world) {
+		w.skipOnBabelfish("has no sys.dm_tran_locks")
+		w.listAllLocks()
+		w.hold(w.db, "a")
+		infos, err := applock.Inspect(w.db)
+		require.NoError(w, err)
+		require.Len(w, infos, map[bool]int{true: 1, false: 2}[w.Engine == testdb.SQLite])
+		for _, info := range infos {
+			assert.Equal(w, "a", info.Resource)
+		}
+	})
+}
+
+func TestInspectShowsASessionLocksAge(t *testing.T) {
+	each(t, func(w *world) {
+		w.listAllLocks()
+		began := time.Now()
+		held, err := applock.LockSession(w.db, "job", applock.Heartbeat(time.Second))
+		require.NoError(w, err)
+		defer func() { _ = held.Release() }()
+		w.await("an age of several heartbeats", func() bool { return w.listed("job", true).Age >= 3*time.Second })
+		assert.Less(w, w.listed("job", true).Age, time.Since(began)+time.Second)
+		infos, err := applock.Inspect(w.rival)
+		require.NoError(w, err)
+		require.Len(w, infos, 1)
+
+		require.NoError(w, held.Release())
+		if w.Engine == testdb.MySQL {
+			var left int
+			require.NoError(w, w.db.Raw("SELECT RELEASE_ALL_LOCKS()").Scan(&left).Error)
+			assert.Zero(w, left)
+		}
+	}, servers...)
 }
 
 func TestInspectListsTheLocksOfOtherPrograms(t *testing.T) {

@@ -78,10 +78,27 @@ func TestTerminateEndsAWaiter(t *testing.T) {
 func TestTerminateEndsASessionLock(t *testing.T) {
 	each(t, func(w *world) {
 		assert.ErrorIs(w, applock.WithSessionLock(w.db, "job", func(ctx context.Context) error {
-			require.NoError(w, applock.Terminate(w.rival, w.listed("job", true)))
+			holder := w.listed("job", true)
+			w.await("heartbeats", func() bool { return w.listed("job", true).Age >= 3*time.Second })
+			require.NoError(w, applock.Terminate(w.rival, holder))
 			<-ctx.Done()
 			return nil
-		}), applock.ErrLockLost)
+		}, applock.Heartbeat(time.Second)), applock.ErrLockLost)
+	}, servers...)
+}
+
+func TestTerminateEndsALongWaitForASessionLock(t *testing.T) {
+	each(t, func(w *world) {
+		w.skipOnBabelfish("has no sys.dm_tran_locks")
+		w.hold(w.rival, "job")
+		done := start(func() error {
+			return applock.WithSessionLock(w.db, "job", func(context.Context) error { return errBoom })
+		})
+		waiter := w.listed("job", false)
+		w.await("a long wait", func() bool { return w.listed("job", false).Age >= time.Second })
+		// On PostgreSQL the wait has gaps.
+		w.await("the end of the session", func() bool { return applock.Terminate(w.rival, waiter) == nil })
+		assert.ErrorContains(w, <-done, "lock request failed")
 	}, servers...)
 }
 

@@ -35,6 +35,7 @@ func run(flags *flag.FlagSet) func(invocation) error {
 	flags.Func("heartbeat", "the `time` between checks of the lock; a loss shows within two (default 2s)", setDuration(&heartbeat))
 	flags.Func("grace", "the `time` that the command has to stop after a loss (default 5s)", setDuration(&grace))
 	slots := flags.Int("slots", 1, "let this `number` of commands hold the name at once")
+	announce := flags.Bool("announce", false, "let ls, and the server's other users, read the name")
 	return func(in invocation) error {
 		if len(in.args) != 1 || len(in.rest) == 0 {
 			return usageError("run takes a name, then --, then a command; run applock run -h")
@@ -46,7 +47,11 @@ func run(flags *flag.FlagSet) func(invocation) error {
 		if err != nil {
 			return exitError{exitRunFailure, err}
 		}
-		held, err := applock.LockSession(db, in.args[0], applock.Timeout(timeout), applock.Heartbeat(heartbeat), applock.Slots(*slots))
+		opts := []applock.Option{applock.Timeout(timeout), applock.Heartbeat(heartbeat), applock.Slots(*slots)}
+		if *announce {
+			opts = append(opts, applock.Announce())
+		}
+		held, err := applock.LockSession(db, in.args[0], opts...)
 		if errors.Is(err, applock.ErrTimeout) {
 			return exitError{exitBusy, fmt.Errorf("%q is busy", in.args[0])}
 		} else if err != nil {

@@ -1,6 +1,7 @@
 package acquire
 
 import (
+	"cmp"
 	"context"
 	"database/sql"
 	"slices"
@@ -96,6 +97,8 @@ func (h *Holder) admitCandidates(a *Attempt, try func([]lock.Lock) (engine.Answe
 // refusal's index is into the attempt's locks. An error is the engine's, for [Attempt.Failure].
 func (h *Holder) Ask(ctx context.Context, a *Attempt, c engine.Conn, r engine.Request) (engine.Answer, error) {
 	r.Owner, r.AllowStale, r.Wait = a.Owner, a.AllowStale, a.ServerWait()
+	r.Announce, a.asker = a.Announce, h
+	c.Shown = cmp.Or(c.Shown, &h.shown)
 	if a.Picks() {
 		r.Wait, r.Limit, r.Holds = 0, max(a.limit, 1), h.Holds
 		defer h.Waiting(a.Locks)()
@@ -105,6 +108,12 @@ func (h *Holder) Ask(ctx context.Context, a *Attempt, c engine.Conn, r engine.Re
 	answer, err := a.Engine.Acquire(ctx, c, r)
 	if err != nil {
 		return answer, err
+	}
+	if answer.Granted() && r.Announce {
+		if answer.Taken != nil {
+			r.Locks = answer.Taken
+		}
+		c.Shown.Announce(r.Locks)
 	}
 	if !answer.Granted() && len(r.Locks) > 0 {
 		refused := r.Locks[answer.At].Key

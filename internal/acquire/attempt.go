@@ -18,6 +18,8 @@ type Attempt struct {
 	Budget
 	// Final is set by a try that must not be repeated.
 	Final bool
+	// asker is the holder that has sent the request, and cannot be what it waits for.
+	asker *Holder
 	// Busy says that the last request failed only because somebody else holds a name.
 	Busy bool
 	// Taken are the locks that were granted, in the caller's order, if the request left a choice.

@@ -20,6 +20,7 @@ type Holder struct {
 	Pool   *Pool
 	owner  engine.Owner
 	ticket *queue.Ticket
+	shown  engine.Shown
 
 	mu      sync.Mutex
 	grants  map[lock.Key]Grant
@@ -31,6 +32,7 @@ type Holder struct {
 	// These are set at the first grant.
 	id        uint64
 	since     time.Time
+	stack     stack
 	ctx       context.Context
 	observers []Observer
 }
@@ -103,6 +105,7 @@ func (h *Holder) EmitHold(a *Attempt) {
 	first := h.id == 0 && len(a.Locks) > 0
 	if first {
 		h.id, h.since, h.ctx, h.observers = lastHolderID.Add(1), time.Now(), a.Ctx, a.Observers
+		h.stack.capture()
 	}
 	id := h.id
 	h.mu.Unlock()

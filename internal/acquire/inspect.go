@@ -1,12 +1,30 @@
 package acquire
 
 import (
+	"maps"
 	"slices"
 	"time"
 
 	"github.com/gorm-applock/applock/internal/engine"
 	"github.com/gorm-applock/applock/internal/lock"
 )
+
+// Keys lists the locks that this process holds, or has asked the server for.
+func (p *Pool) Keys() []lock.Key {
+	keys := map[lock.Key]bool{}
+	for known := range p.holders.Range {
+		h := known.(*Holder)
+		h.mu.Lock()
+		for key := range h.grants {
+			keys[key] = true
+		}
+		for _, l := range h.asking {
+			keys[l.Key] = true
+		}
+		h.mu.Unlock()
+	}
+	return slices.Collect(maps.Keys(keys))
+}
 
 // Inspect lists this process's holders and waiters of key.
 func (p *Pool) Inspect(key lock.Key) []engine.SessionInfo {

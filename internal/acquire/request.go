@@ -37,6 +37,7 @@ type Inherited struct {
 	MaxLocks   int
 	AllowStale bool
 	Strict     bool
+	Announce   bool
 	Observers  []Observer
 	Intercepts []func(context.Context, []lock.Lock) error
 }

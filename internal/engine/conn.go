@@ -17,6 +17,8 @@ type Conn struct {
 	Config *gorm.Config
 	// Shared is set for a transaction, which goroutines may share.
 	Shared Shared
+	// Shown is needed for session locks, and for a request that announces its names.
+	Shown *Shown
 }
 
 // Shared is locked for each statement, as a second one would break a connection that has rows open.

@@ -64,14 +64,15 @@ type Server interface {
 	ReleaseSession(ctx context.Context, c Conn, l lock.Lock) (bool, error)
 }
 
-// SessionKeeper keeps a transaction open on a connection with session locks, from its first request.
+// SessionKeeper keeps more than the locks on a connection with session locks: an open transaction,
+// or a record of their age.
 type SessionKeeper interface {
 	Engine
 	// CheckSession reports whether c holds key, and replaces the transaction if others wait for its end.
 	CheckSession(ctx context.Context, c Conn, key lock.Key, heartbeat time.Duration) (bool, error)
-	// RestartSession replaces the transaction, which may have failed. The locks stay.
+	// RestartSession replaces any transaction, which may have failed. The locks stay.
 	RestartSession(ctx context.Context, c Conn, heartbeat time.Duration) error
-	// EndSession ends the transaction, after the last lock was released.
+	// EndSession removes what was kept, after the last lock was released.
 	EndSession(ctx context.Context, c Conn) error
 }
 

@@ -98,6 +98,7 @@ func (m *mysql) Acquire(ctx context.Context, c Conn, r Request) (Answer, error) 
 	position, refusal, err := m.walk(ctx, c, r.Locks, func(calls *strings.Builder, database string, i int) {
 		fmt.Fprintf(calls, "CASE GET_LOCK('%s', %s) WHEN 1 THEN NULL WHEN 0 THEN %d ELSE -%[3]d END",
 			mysqlName(database, r.Locks[i].Key), mysqlWait(r.Wait, i, r.Locks[i].NoWait), i+1)
+		calls.WriteString(mysqlAnnouncement(r, r.Locks[i].Key))
 	})
 	switch {
 	case err != nil || refusal.Code != 0:

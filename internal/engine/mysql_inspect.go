@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"maps"
 	"slices"
+	"strconv"
 	"strings"
 	"time"
 
@@ -48,6 +49,9 @@ func (m *mysql) InspectAll(ctx context.Context, c Conn, known []lock.Key) ([]Ses
 		}
 	}
 	names := map[string]string{}
+	for _, p := range processes {
+		known = append(known, p.announced...)
+	}
 	for _, key := range known {
 		names[mysqlName(database, key)] = key.Name
 	}
@@ -100,7 +104,7 @@ UNION SELECT NULL, NULL FROM DUAL WHERE NOT EXISTS (SELECT 1 FROM performance_sc
 			return err
 		} else if !key.Valid {
 			return errInstrumentOff
-		} else if id.Valid {
+		} else if id.Valid && !strings.HasPrefix(key.String, mysqlSincePrefix) {
 			holders[key.String] = id.Int64
 		}
 		return nil
@@ -135,7 +139,8 @@ func mysqlAskHolders(ctx context.Context, c Conn, keys []string) (map[string]int
 }
 
 // Terminate has no id of the hold to go by. It takes either of two proofs that the session has not
-// moved on: that it has begun no statement since, or that it is in the same transaction.
+// moved on: that it has begun no statement since, or that its transaction or its session
+// locks began before the entry was listed.
 func (*mysql) Terminate(ctx context.Context, c Conn, s SessionInfo) (bool, error) {
 	const noSuchSession, notOwner = 1094, 1095
 	// InnoDB refreshes its list of transactions only when nobody has read it for 0.1 s.
@@ -145,8 +150,9 @@ func (*mysql) Terminate(ctx context.Context, c Conn, s SessionInfo) (bool, error
 	if !visible {
 		return false, err
 	}
-	statement, transaction, _ := strings.Cut(s.Token, "/")
-	if statement != p.statement && (transaction == "" || transaction != p.transaction) || !s.Granted && !slices.Contains(p.asking, s.Key) {
+	statement, second, _ := strings.Cut(s.Token, "/")
+	listed, _ := strconv.ParseInt(second, 10, 64)
+	if statement != p.statement && (p.began == 0 || p.began > listed) || !s.Granted && !slices.Contains(p.asking, s.Key) {
 		return false, err
 	}
 	_, err = c.Exec(ctx, fmt.Sprintf("KILL IF((IS_USED_LOCK(CONVERT(x'%x' USING utf8mb4)) <=> %d) = %t, %[2]d, 0)", s.Key, s.ID, s.Granted))
@@ -161,9 +167,5 @@ func (*mysql) Terminate(ctx context.Context, c Conn, s SessionInfo) (bool, error
 }
 
 func (p mysqlProcess) info(id int64, key string, granted bool) SessionInfo {
-	s := SessionInfo{ID: id, Key: key, Granted: granted, Host: p.host, Age: max(p.transactionAge, p.stateAge), Token: p.statement + "/"}
-	if p.transactionAge > 0 { // or else the next transaction could start in the same second
-		s.Token += p.transaction
-	}
-	return s
+	return SessionInfo{ID: id, Key: key, Granted: granted, Host: p.host, Age: p.age, Token: fmt.Sprint(p.statement, "/", p.now)}
 }

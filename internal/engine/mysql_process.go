@@ -6,26 +6,29 @@ import (
 	"fmt"
 	"regexp"
 	"time"
+
+	"github.com/gorm-applock/applock/internal/lock"
 )
 
 // mysqlProcess is what the server tells of a session.
 type mysqlProcess struct {
 	host, database string
-	// statement changes with each statement, and stateAge is the time since one began or ended.
+	// statement changes with each statement.
 	statement string
-	stateAge  time.Duration
-	// transaction is the second in which the session's transaction first used a table.
-	transaction    string
-	transactionAge time.Duration
+	// age is that of the session's locks or transaction or, if neither shows, of its last statement.
+	age time.Duration
+	// began is the Unix time by which those had begun, or 0, and now that of the list.
+	began, now int64
 	// asking are the locks in the statement, if that is waiting for one.
-	asking []string
+	asking    []string
+	announced []lock.Key
 }
 
-const (
+var (
 	// Each server runs one of the comments. MySQL does not number statements, so their second must do.
 	mysqlProcessList = `SELECT ID, HOST, IFNULL(DB, ''), /*M! QUERY_ID, ROUND(TIME_MS) */ /*!50700 UNIX_TIMESTAMP() - TIME, 1000 * TIME */,
-	IF(STATE = 'User lock', IFNULL(INFO, ''), '') FROM information_schema.PROCESSLIST`
-	mysqlTransactionList = `SELECT trx_mysql_thread_id, CONCAT(trx_started),
+	IF(STATE = 'User lock', IFNULL(INFO, ''), ''), UNIX_TIMESTAMP(), ` + mysqlReadSince + ` FROM information_schema.PROCESSLIST`
+	mysqlTransactionList = `SELECT trx_mysql_thread_id, UNIX_TIMESTAMP(),
 	TIMESTAMPDIFF(SECOND, trx_started, CONVERT_TZ(NOW(), @@session.time_zone, 'SYSTEM')) FROM information_schema.INNODB_TRX`
 )
 
@@ -39,8 +42,11 @@ func mysqlProcesses(ctx context.Context, c Conn) (map[int64]mysqlProcess, error)
 		var id int64
 		var p mysqlProcess
 		var waiting string
-		err := rows.Scan(&id, &p.host, &p.database, &p.statement, &p.stateAge, &waiting)
-		p.stateAge *= time.Millisecond
+		err := rows.Scan(&id, &p.host, &p.database, &p.statement, &p.age, &waiting, &p.now, &p.began)
+		p.age, p.announced = p.age*time.Millisecond, mysqlReadAnnouncements(waiting)
+		if p.began != 0 {
+			p.age = max(p.age, time.Duration(p.now-p.began)*time.Second)
+		}
 		for _, match := range mysqlGetLock.FindAllStringSubmatch(waiting, -1) {
 			p.asking = append(p.asking, match[1])
 		}
@@ -51,11 +57,11 @@ func mysqlProcesses(ctx context.Context, c Conn) (map[int64]mysqlProcess, error)
 		return nil, err
 	}
 	err = c.Query(ctx, mysqlTransactionList, nil, func(rows *sql.Rows) error {
-		var id, seconds int64
-		var started string
-		err := rows.Scan(&id, &started, &seconds)
+		var id, now, seconds int64
+		err := rows.Scan(&id, &now, &seconds)
 		if p, listed := processes[id]; listed {
-			p.transaction, p.transactionAge = started, time.Duration(seconds)*time.Second
+			// Counting to the end of its second tells a transaction from one that follows in that second.
+			p.began, p.age = now-seconds+1, max(p.age, time.Duration(seconds)*time.Second)
 			processes[id] = p
 		}
 		return err

@@ -19,6 +19,7 @@ func (m *mysql) lockSession(ctx context.Context, c Conn, r Request) (Answer, err
 		fmt.Fprintf(calls, "CASE GET_LOCK('%[1]s', %[2]s) WHEN 0 THEN NULL WHEN 1 THEN "+
 			"CASE GET_LOCK('%[3]s', %[4]s) WHEN 1 THEN IF(RELEASE_LOCK('%[3]s'), %[5]d, -%[5]d) WHEN 0 THEN IF(RELEASE_LOCK('%[1]s'), NULL, -%[5]d) ELSE -%[5]d END "+
 			"ELSE -%[5]d END", mysqlName(database, l.Key), mysqlWait(r.Wait, 0, l.NoWait), mysqlName(database, companions[i]), mysqlWait(r.Wait, 1, l.NoWait), i+1)
+		calls.WriteString(mysqlAnnouncement(r, l.Key))
 	}, companions...)
 	if err != nil || refusal.Code != 0 {
 		return refusal, err

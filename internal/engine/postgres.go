@@ -159,7 +159,12 @@ func (p *postgres) lockOne(ctx context.Context, c Conn, r Request, wait bool) (A
 		timeout = strconv.FormatInt(max(milliseconds(r.Wait), 0), 10) // 0 is for ever
 	}
 	l := r.Locks[0]
-	code, err := c.Exec(ctx, pgLockOneIn[p.Effective(l.Mode)], postgresKey(l.Key), timeout, r.AllowStale)
+	query, args := pgLockOneIn[p.Effective(l.Mode)], []any{postgresKey(l.Key), timeout, r.AllowStale}
+	if r.Announce {
+		query = strings.Replace(query, " OFFSET 0", ", "+pgSetAnnounced("$4::text")+" OFFSET 0", 1)
+		args = append(args, pgAnnouncements(append(keysOf(r.Locks), c.Shown.names...)))
+	}
+	code, err := c.Exec(ctx, query, args...)
 	if err == nil {
 		return pgAnswer(code)
 	}
@@ -178,7 +183,7 @@ func pgFailure(r Request, err error) (Answer, error) {
 const pgQueryCanceled = "57014"
 
 func (p *postgres) lockMany(ctx context.Context, c Conn, r Request) (Answer, error) {
-	code, err := c.Exec(ctx, p.lockBlock(r, true)+pgSelectAnswer)
+	code, err := c.Exec(ctx, pgAnnounce(c, r)+p.lockBlock(r, true)+pgSelectAnswer)
 	if err != nil {
 		return pgFailure(r, err)
 	}

@@ -4,6 +4,7 @@ import (
 	"context"
 	"database/sql"
 	"fmt"
+	"strings"
 
 	"github.com/gorm-applock/applock/internal/lock"
 )
@@ -16,16 +17,28 @@ const pgLockFree = `WITH RECURSIVE walk(tried, taken) AS (
 	SELECT tried + 1, taken + pg_try_advisory_xact_lock%s(($1::bigint[])[tried + 1])::int FROM walk
 	WHERE tried < $2::int AND taken < $3::int AND NOT pg_is_in_recovery() AND ($4::boolean OR NOT ` + pgSnapshotIsFixed + `)
 )
-SELECT min(tried), pg_is_in_recovery(), ` + pgSnapshotIsFixed + ` FROM walk GROUP BY taken ORDER BY taken`
+SELECT min(tried), pg_is_in_recovery(), ` + pgSnapshotIsFixed + `, %s FROM walk GROUP BY taken ORDER BY taken`
+
+// pgAnnounceTaken picks the entries of the keys that were taken from $5, adds $6, and drops an entry that the limit cuts.
+const pgAnnounceTaken = `substring(left(concat(string_agg((string_to_array($5::text, ' '))[min(tried)], '') OVER (), $6::text), 63) FROM '^.*[}]')`
 
 func (p *postgres) lockFree(ctx context.Context, c Conn, r Request) (Answer, error) {
 	keys, _, _ := p.arrays(r.Locks)
 	var taken []lock.Lock
 	var standby, snapshotIsFixed bool
 	args := []any{"{" + keys + "}", len(r.Locks), r.Limit, r.AllowStale || r.Unused}
-	err := c.Query(ctx, fmt.Sprintf(pgLockFree, p.sharedSuffix(r.Locks[0])), args, func(rows *sql.Rows) error {
+	announce := "NULL"
+	if r.Announce {
+		entries := make([]string, len(r.Locks))
+		for i, l := range r.Locks {
+			entries[i] = pgAnnouncement(l.Key)
+		}
+		args = append(args, strings.Join(entries, " "), pgAnnouncements(c.Shown.names))
+		announce = pgSetAnnounced(pgAnnounceTaken)
+	}
+	err := c.Query(ctx, fmt.Sprintf(pgLockFree, p.sharedSuffix(r.Locks[0]), announce), args, func(rows *sql.Rows) error {
 		var position int
-		err := rows.Scan(&position, &standby, &snapshotIsFixed)
+		err := rows.Scan(&position, &standby, &snapshotIsFixed, new(sql.NullString))
 		if position > 0 {
 			taken = append(taken, r.Locks[position-1])
 		}

@@ -15,20 +15,26 @@ const (
 	pgAdvisoryLocks = "l.locktype = 'advisory' AND l.database = (SELECT oid FROM pg_database WHERE datname = current_database())"
 	// pgShownKey is the argument of pg_advisory_lock. Other programs may use the form with two.
 	pgShownKey = "CASE l.objsubid WHEN 1 THEN (l.classid::bigint << 32 | l.objid::bigint)::text ELSE l.classid::int || ',' || l.objid::int END"
+	// A wait for a session lock is a series of transactions, so its pgWaitMark stands for it.
+	pgToken  = `coalesce(CASE WHEN NOT l.granted THEN substring(a.query FROM '^/[*] applock wait ([0-9]{1,18}) ') END, l.virtualtransaction)`
+	pgWaited = `coalesce(CASE WHEN NOT l.granted THEN substring(a.query FROM '^/[*] applock wait [0-9]+ ([0-9]{1,18}) ')::bigint END, 0)`
+	pgFrom   = " FROM pg_locks l LEFT JOIN pg_stat_activity a ON a.pid = l.pid WHERE " + pgAdvisoryLocks
 
-	pgInspect = `SELECT coalesce(l.pid, 0), ` + pgShownKey + `, l.virtualtransaction, l.mode = 'ShareLock', l.granted,
+	pgInspect = `SELECT coalesce(l.pid, 0), ` + pgShownKey + `, ` + pgToken + `, l.mode = 'ShareLock', l.granted,
 	coalesce(a.client_hostname, host(a.client_addr), ''), coalesce(a.application_name, ''),
-	coalesce(1e6 * extract(epoch FROM clock_timestamp() - a.xact_start), 0)::bigint,
-	coalesce(a.query = '<insufficient privilege>', false)
-FROM pg_locks l LEFT JOIN pg_stat_activity a ON a.pid = l.pid
-WHERE ` + pgAdvisoryLocks
+	coalesce(1e6 * extract(epoch FROM clock_timestamp() - a.xact_start), 0)::bigint + ` + pgWaited + `,
+	coalesce(a.query = '<insufficient privilege>', false)` + pgFrom
 
-	pgTerminate = `SELECT WHERE (SELECT pg_terminate_backend(l.pid) FROM pg_locks l WHERE ` + pgAdvisoryLocks + `
-	AND l.pid = $1::bigint AND ` + pgShownKey + ` = $2::text AND l.virtualtransaction = $3::text AND l.granted = $4::boolean LIMIT 1)`
+	pgTerminate = `SELECT WHERE (SELECT pg_terminate_backend(l.pid)` + pgFrom + `
+	AND l.pid = $1::bigint AND ` + pgShownKey + ` = $2::text AND ` + pgToken + ` = $3::text AND l.granted = $4::boolean LIMIT 1)`
 )
 
 func (p *postgres) Inspect(ctx context.Context, c Conn, key lock.Key) ([]SessionInfo, error) {
-	return p.list(ctx, c, pgInspect+" AND "+pgLocksOn(postgresKey(key)))
+	sessions, err := p.list(ctx, c, pgInspect+" AND "+pgLocksOn(postgresKey(key)))
+	for i := range sessions {
+		sessions[i].Inexact = false // the whole name is known
+	}
+	return sessions, err
 }
 
 func (p *postgres) InspectAll(ctx context.Context, c Conn, known []lock.Key) ([]SessionInfo, error) {
@@ -38,7 +44,9 @@ func (p *postgres) InspectAll(ctx context.Context, c Conn, known []lock.Key) ([]
 		names[strconv.FormatInt(postgresKey(key), 10)] = key.Name
 	}
 	for i, s := range sessions {
-		sessions[i].Name = names[s.Key]
+		if name, ok := names[s.Key]; ok {
+			sessions[i].Name, sessions[i].Inexact = name, false
+		}
 	}
 	return sessions, err
 }
@@ -63,6 +71,7 @@ func (*postgres) list(ctx context.Context, c Conn, query string) ([]SessionInfo,
 	if err != nil {
 		return nil, err
 	}
+	pgReadAnnouncements(sessions)
 	return sessions, missingGrant
 }
 

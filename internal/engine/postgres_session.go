@@ -48,7 +48,7 @@ func (p *postgres) lockSession(ctx context.Context, c Conn, r Request) (Answer, 
 		}
 		fmt.Fprintf(&tries, "WHEN NOT %s THEN 0 END, ", p.unlock(l))
 	}
-	code, err := c.Exec(ctx, fmt.Sprintf("%sSELECT generate_series(1, coalesce(CASE WHEN pg_is_in_recovery() THEN %d END, %s%d))", begin, pgStandby, &tries, pgTimedOut))
+	code, err := c.Exec(ctx, fmt.Sprintf("%sSELECT generate_series(1, coalesce(CASE WHEN pg_is_in_recovery() THEN %d END, %s%d))", begin+pgAnnounce(c, r), pgStandby, &tries, pgTimedOut))
 	if err != nil {
 		return Answer{}, err
 	}
@@ -67,6 +67,9 @@ const (
 	pgLongestWait = 16 * pgFirstWait
 )
 
+// pgWaitMark tells Inspect which transactions are one wait, and how many microseconds that has lasted.
+const pgWaitMark = "/* applock wait %d %d */ "
+
 func (p *postgres) waitForSession(ctx context.Context, c Conn, r Request, begin string) (Answer, error) {
 	l, companion := r.Locks[0], lock.Lock{Key: r.Locks[0].Companion()}
 	step := Request{Locks: []lock.Lock{l, companion}, Owner: Session}
@@ -77,7 +80,8 @@ func (p *postgres) waitForSession(ctx context.Context, c Conn, r Request, begin 
 		if step.Wait = length; last {
 			step.Wait = max(left, 0)
 		}
-		code, err := c.Exec(ctx, begin+p.lockBlock(step, true)+"SELECT "+p.unlock(companion)+" WHERE "+pgLastAnswer+" IN (1, 2); "+pgSelectAnswer)
+		mark := fmt.Sprintf(pgWaitMark, start.UnixMicro(), time.Since(start).Microseconds())
+		code, err := c.Exec(ctx, mark+begin+pgAnnounce(c, r)+p.lockBlock(step, true)+"SELECT "+p.unlock(companion)+" WHERE "+pgLastAnswer+" IN (1, 2); "+pgSelectAnswer)
 		if err != nil {
 			return Answer{}, err
 		}
@@ -115,7 +119,8 @@ func (p *postgres) unlock(l lock.Lock) string {
 }
 
 func (p *postgres) ReleaseSession(ctx context.Context, c Conn, l lock.Lock) (bool, error) {
-	released, err := c.Exec(ctx, "SELECT WHERE "+p.unlock(l))
+	c.Shown.withdraw(l.Key)
+	released, err := c.Exec(ctx, pgAnnounce(c, Request{})+"SELECT WHERE "+p.unlock(l))
 	return released == 1, err
 }
 
@@ -123,7 +128,7 @@ func (p *postgres) ReleaseSession(ctx context.Context, c Conn, l lock.Lock) (boo
 // transaction that it has seen with a snapshot, however briefly.
 func (p *postgres) CheckSession(ctx context.Context, c Conn, key lock.Key, heartbeat time.Duration) (bool, error) {
 	const awaited = 2
-	rows, err := c.Exec(ctx, "SELECT generate_series(1, 1 + EXISTS (SELECT FROM pg_locks w WHERE w.virtualxid = l.virtualtransaction AND NOT w.granted)::int) FROM "+
+	rows, err := c.Exec(ctx, pgAnnounce(c, Request{})+"SELECT generate_series(1, 1 + EXISTS (SELECT FROM pg_locks w WHERE w.virtualxid = l.virtualtransaction AND NOT w.granted)::int) FROM "+
 		pgOwnLocks(postgresKey(key)))
 	if err == nil && rows == awaited {
 		err = p.RestartSession(ctx, c, heartbeat)
@@ -132,7 +137,7 @@ func (p *postgres) CheckSession(ctx context.Context, c Conn, key lock.Key, heart
 }
 
 func (*postgres) RestartSession(ctx context.Context, c Conn, heartbeat time.Duration) error {
-	_, err := c.Exec(ctx, pgRestartSession+pgSessionLimits(heartbeat))
+	_, err := c.Exec(ctx, pgRestartSession+pgSessionLimits(heartbeat)+pgAnnounce(c, Request{}))
 	return err
 }
 

@@ -41,7 +41,7 @@ func (p *postgres) lockAndRestart(ctx context.Context, c Conn, r Request) (_ Ans
 	// The answer's index, which a grant does not use, says whether the level fixes the snapshot.
 	const selectAnswer = "SELECT generate_series(1, " + pgLastAnswer + " + 8 * (" + granted + " AND " + pgSnapshotIsFixed + ")::int)"
 	r.AllowStale = true
-	code, err := c.Exec(ctx, p.lockBlock(r, false)+forEach("pg_advisory_lock", granted)+"COMMIT AND CHAIN; "+
+	code, err := c.Exec(ctx, pgAnnounce(c, r)+p.lockBlock(r, false)+forEach("pg_advisory_lock", granted)+"COMMIT AND CHAIN; "+pgAnnounce(c, r)+
 		forEach("pg_advisory_xact_lock", granted)+forEach("pg_advisory_unlock", granted)+selectAnswer)
 	if err == nil {
 		answer, err := pgAnswer(code)

@@ -35,6 +35,7 @@ type conn struct {
 	slowest time.Duration
 	// faster tells the heartbeat of a handle that wants it sooner.
 	faster chan struct{}
+	shown  engine.Shown
 
 	// The pool's mutex guards these.
 	shared, keeps bool
@@ -55,6 +56,10 @@ type heldLock struct {
 func (c *conn) connect(a *acquire.Attempt) (err error) {
 	c.sql, err = a.Connect()
 	return err
+}
+
+func (c *conn) on(a *acquire.Attempt) engine.Conn {
+	return engine.Conn{Pool: c.sql, Config: a.Config, Shown: &c.shown}
 }
 
 // inTurn calls send while nobody else uses the connection. Its context has the values of ctx.
@@ -142,7 +147,7 @@ func (c *conn) leave(a *acquire.Attempt) {
 	defer context.AfterFunc(ctx, func() { c.fail(errNoAnswer) })()
 	_ = c.inTurn(ctx, func(ctx context.Context) error {
 		if keeper, ok := c.server.(engine.SessionKeeper); ok && c.slowest > 0 {
-			if err := keeper.EndSession(ctx, a.On(c.sql)); err != nil {
+			if err := keeper.EndSession(ctx, c.on(a)); err != nil {
 				return err
 			}
 		}

@@ -103,7 +103,7 @@ func (c *conn) checkRefused(ctx context.Context, a *acquire.Attempt, key lock.Ke
 			c.repair(ctx, err, []lock.Lock{{Key: key}, {Key: key.Companion()}})
 		}
 	}()
-	answer, err := c.server.Acquire(ctx, a.On(c.sql), engine.Request{Locks: []lock.Lock{{Key: key}}, Owner: engine.Session, Joined: true})
+	answer, err := c.server.Acquire(ctx, c.on(a), engine.Request{Locks: []lock.Lock{{Key: key}}, Owner: engine.Session, Joined: true})
 	switch {
 	case err != nil || answer.Code == engine.TimedOut:
 		return err

@@ -6,6 +6,7 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/gorm-applock/applock/internal/acquire"
 	"github.com/gorm-applock/applock/internal/lock"
@@ -56,7 +57,7 @@ func (c *conn) attach(r *request, a *acquire.Attempt, l lock.Lock) (*Handle, err
 	c.handles[h], c.shared = true, true
 	c.users++
 	if c.interval == 0 {
-		c.interval = a.Heartbeat
+		c.interval, c.shown.Since = a.Heartbeat, time.Now()
 		go c.heartbeat(a)
 	} else if a.Heartbeat < c.interval {
 		select {

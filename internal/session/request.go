@@ -172,7 +172,7 @@ func (r *request) wait(c *conn, locks []lock.Lock, mayMove bool) (answer engine.
 	defer cancel()
 	if answer, err = c.ask(ctx, r, a, locks); err == nil && answer.Granted() {
 		if !c.mayKeep(!mayMove) {
-			_, err = c.server.ReleaseSession(ctx, a.On(c.sql), locks[0])
+			_, err = c.server.ReleaseSession(ctx, c.on(a), locks[0])
 		} else {
 			r.granted, err = c.attach(r, a, locks[0])
 		}

@@ -25,7 +25,7 @@ func (c *conn) ask(ctx context.Context, r *request, a *acquire.Attempt, locks []
 	if !asked {
 		c.slowest = a.Heartbeat
 	}
-	return r.holder.Ask(ctx, a, a.On(c.sql), engine.Request{Locks: locks, Joined: asked, Heartbeat: c.slowest})
+	return r.holder.Ask(ctx, a, c.on(a), engine.Request{Locks: locks, Joined: asked, Heartbeat: c.slowest})
 }
 
 // take asks for the first free one of the candidates. It never asks for a name that the connection
@@ -91,14 +91,14 @@ func (c *conn) release(ctx context.Context, a *acquire.Attempt, key lock.Key) (e
 			err = nil
 		}
 	}()
-	wasHeld, err = c.server.ReleaseSession(ctx, a.On(c.sql), held.Lock)
+	wasHeld, err = c.server.ReleaseSession(ctx, c.on(a), held.Lock)
 	return err
 }
 
 // check fails the connection unless the server confirms that it holds key.
 func (c *conn) check(ctx context.Context, a *acquire.Attempt, key lock.Key) error {
 	for failures := 1; ; failures++ {
-		held, err := c.holds(ctx, a.On(c.sql), key)
+		held, err := c.holds(ctx, c.on(a), key)
 		switch {
 		case err == nil && held:
 			return nil
@@ -127,7 +127,7 @@ var untraced = &gorm.Config{Logger: logger.Discard}
 // drop. It releases those, and reports whether the connection's other locks go on. If it has none,
 // or is past repair, it is closed.
 func (c *conn) repair(ctx context.Context, cause error, drop []lock.Lock) bool {
-	on := engine.Conn{Pool: c.sql, Config: untraced}
+	on := engine.Conn{Pool: c.sql, Config: untraced, Shown: &c.shown}
 	reset := func() error {
 		if keeper, ok := c.server.(engine.SessionKeeper); ok {
 			if err := keeper.RestartSession(ctx, on, c.slowest); err != nil {
