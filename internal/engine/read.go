@@ -3,9 +3,11 @@ package engine
 import (
 	"context"
 	"math/bits"
+	"slices"
 	"strconv"
 	"strings"
 
+	"gorm.io/gorm"
 	"gorm.io/gorm/clause"
 )
 
@@ -104,9 +106,9 @@ const (
 	ForUpsert
 )
 
-// padded repeats the last of values, which must not be empty, up to a power of two.
+// padded repeats the last of values, which must not be empty, up to a power of two or, for many, a multiple of 1,024.
 func padded[T any](values []T) []T {
-	all := make([]T, 1<<bits.Len(uint(len(values)-1)))
+	all := make([]T, min(1<<bits.Len(uint(len(values)-1)), (len(values)+1023)/1024*1024))
 	for i := range all {
 		all[i] = values[min(i, len(values)-1)]
 	}
@@ -122,6 +124,9 @@ func match(before string, rows [][]any, after string) clause.Expr {
 type rowList [][]any
 
 func (rows rowList) Build(builder clause.Builder) {
+	if stmt, ok := builder.(*gorm.Statement); ok {
+		stmt.Vars = slices.Grow(stmt.Vars, len(rows)*len(rows[0]))
+	}
 	for i, row := range rows {
 		if i > 0 {
 			_ = builder.WriteByte(',')

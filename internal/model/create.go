@@ -51,6 +51,7 @@ func (p *Plan) planCreate() error {
 			sent[i] = true
 		}
 	}
+	p.inserted = make([]Row, 0, len(given))
 	for _, columns := range given {
 		row, err := p.insertedRow(columns, sent)
 		if err != nil {

@@ -166,7 +166,8 @@ func (p *Plan) Locks(stored []Row) []lock.Lock {
 	if p.postponed {
 		return nil
 	}
-	locks := m.appendLocks(nil, make(Row, len(m.fields))) // the templates with no fields
+	locks := make([]lock.Lock, 0, len(m.templates)*(1+len(p.inserted)+len(stored)))
+	locks = m.appendLocks(locks, make(Row, len(m.fields))) // the templates with no fields
 	for _, row := range p.inserted {
 		locks = m.appendLocks(locks, row)
 	}

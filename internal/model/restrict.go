@@ -26,7 +26,8 @@ func (t template) fingerprint(row Row) string {
 
 // oneOf is the condition that a row gives a template the same stored values as one of rows does.
 func (m *Model) oneOf(e engine.Engine, t template, columns []string, rows []Row) clause.Expression {
-	var parts, list []string
+	var parts []string
+	list := make([]string, 0, len(rows))
 	for _, i := range t.fields {
 		parts = append(parts, "COALESCE("+e.Fingerprint(columns[i], m.fields[i].integer)+", 'null')", "':'")
 	}
@@ -99,7 +100,7 @@ func (m *Model) match(e engine.Engine, stmt *gorm.Statement, table string, keyed
 	for _, i := range keyed.fields {
 		columns = append(columns, stmt.Quote(clause.Column{Table: table, Name: m.fields[i].DBName}))
 	}
-	var tuples [][]any
+	tuples := make([][]any, 0, len(keyed.rows))
 	for _, row := range distinct(keyed.rows, keyed.fields) {
 		tuple := make([]any, len(keyed.fields))
 		for n, i := range keyed.fields {

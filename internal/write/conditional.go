@@ -74,6 +74,9 @@ func (s *statement) restrict(db *gorm.DB, where clause.Clause) (*restriction, cl
 		where.Expression = nil
 		return r, model.Narrow(where, r, false), nil
 	}
+	if engine.Is[engine.Embedded](l.Engine) { // nobody else writes
+		return nil, where, nil
+	}
 	r := &restriction{Expression: l.checked.Among(l.stored.Rows)}
 	return r, model.Narrow(where, r, l.checked.NeedsBrackets()), nil
 }
