@@ -15,8 +15,8 @@ import (
 // share connections, so several may end together.
 //
 // If the session no longer has that hold or wait, as a pooled connection that has moved on to other
-// work, Terminate leaves it alone and returns [ErrNotHeld]. A missing privilege is an error that
-// names the grant.
+// work, Terminate leaves it alone and returns [ErrNotHeld]. So it does where the server cannot tell,
+// as MySQL for an entry less than a second old. A missing privilege is an error that names the grant.
 func Terminate(db *gorm.DB, holder LockInfo) error {
 	c, err := newCall(db, nil, nil)
 	if err != nil {
@@ -41,7 +41,7 @@ func Terminate(db *gorm.DB, holder LockInfo) error {
 	if err != nil {
 		return fmt.Errorf("applock: terminate session %d: %w", holder.SessionID, err)
 	} else if !ended {
-		return fmt.Errorf("%w: session %d has ended or moved on since it was listed with %.200q", ErrNotHeld, holder.SessionID, holder.Resource)
+		return fmt.Errorf("%w: session %d has ended, or may have moved on, since it was listed with %.200q", ErrNotHeld, holder.SessionID, holder.Resource)
 	}
 	return nil
 }

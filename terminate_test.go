@@ -15,8 +15,18 @@ import (
 	"github.com/gorm-applock/applock/internal/testdb/tdspeer"
 )
 
-// listed returns the server's entry for a holder or a waiter of name, once there is one.
-func (w *world) listed(name string, granted bool) (found applock.LockInfo) {
+// listed is listedAtOnce for an entry that Terminate can check.
+func (w *world) listed(name string, granted bool) applock.LockInfo {
+	w.Helper()
+	if w.Engine == testdb.MySQL && !w.MariaDB {
+		w.listedAtOnce(name, granted)
+		time.Sleep(time.Second) // MySQL tells times in whole seconds
+	}
+	return w.listedAtOnce(name, granted)
+}
+
+// listedAtOnce returns the server's entry for a holder or a waiter of name, once there is one.
+func (w *world) listedAtOnce(name string, granted bool) (found applock.LockInfo) {
 	w.Helper()
 	w.skipOnBabelfish("has no sys.dm_tran_locks")
 	w.await("an entry for "+name, func() bool {
@@ -29,6 +39,16 @@ func (w *world) listed(name string, granted bool) (found applock.LockInfo) {
 		return i >= 0
 	})
 	return found
+}
+
+// listedAtWork returns the entry for tx, once that has been writing for a second.
+func (w *world) listedAtWork(tx *gorm.DB, name string) (holder applock.LockInfo) {
+	for holder.Age < time.Second {
+		time.Sleep(300 * time.Millisecond) // InnoDB does not refresh its list while that is being polled
+		require.NoError(w, increment(tx))
+		holder = w.listed(name, true)
+	}
+	return holder
 }
 
 func TestTerminateEndsAHolder(t *testing.T) {
@@ -50,14 +70,9 @@ func TestTerminateEndsAHolderThatKeepsWorking(t *testing.T) {
 	each(t, func(w *world) {
 		w.createCounter()
 		assert.Error(w, applock.WithAppLock(w.db, "a", func(tx *gorm.DB) error {
-			var holder applock.LockInfo
-			for holder.Age < time.Second {
-				time.Sleep(300 * time.Millisecond) // InnoDB does not refresh its list while that is being polled
-				require.NoError(w, increment(tx))
-				holder = w.listed("a", true)
-			}
+			holder := w.listedAtWork(tx, "a")
 			require.NoError(w, increment(tx))
-			require.NoError(w, applock.Terminate(w.rival, holder))
+			w.await("a pause in other tests' reads of InnoDB's list", func() bool { return applock.Terminate(w.rival, holder) == nil })
 			w.awaitFree("a")
 			return nil
 		}))
@@ -78,12 +93,13 @@ func TestTerminateEndsAWaiter(t *testing.T) {
 func TestTerminateEndsASessionLock(t *testing.T) {
 	each(t, func(w *world) {
 		assert.ErrorIs(w, applock.WithSessionLock(w.db, "job", func(ctx context.Context) error {
-			holder := w.listed("job", true)
 			w.await("heartbeats", func() bool { return w.listed("job", true).Age >= 3*time.Second })
+			holder := w.listed("job", true)
+			w.await("more", func() bool { return w.listed("job", true).Age >= holder.Age+3*time.Second })
 			require.NoError(w, applock.Terminate(w.rival, holder))
 			<-ctx.Done()
 			return nil
-		}, applock.Heartbeat(time.Second)), applock.ErrLockLost)
+		}, applock.Heartbeat(2*time.Second)), applock.ErrLockLost)
 	}, servers...)
 }
 
@@ -95,6 +111,7 @@ func TestTerminateEndsALongWaitForASessionLock(t *testing.T) {
 			return applock.WithSessionLock(w.db, "job", func(context.Context) error { return errBoom })
 		})
 		waiter := w.listed("job", false)
+		assert.False(w, waiter.Inexact)
 		w.await("a long wait", func() bool { return w.listed("job", false).Age >= time.Second })
 		// On PostgreSQL the wait has gaps.
 		w.await("the end of the session", func() bool { return applock.Terminate(w.rival, waiter) == nil })
@@ -110,13 +127,10 @@ func TestTerminateSparesASessionThatHasMovedOn(t *testing.T) {
 			var before applock.LockInfo
 			require.NoError(w, applock.WithAppLock(w.db, "a", func(tx *gorm.DB) error {
 				require.NoError(w, increment(tx))
-				before = w.listed("a", true)
+				before = w.listedAtOnce("a", true)
 				return nil
 			}))
 			assert.ErrorIs(w, applock.Terminate(w.rival, before), applock.ErrNotHeld)
-			if w.Engine == testdb.MySQL && !w.MariaDB {
-				time.Sleep(time.Second) // MySQL tells times in whole seconds
-			}
 			require.NoError(w, applock.WithAppLock(w.db, next, func(tx *gorm.DB) error {
 				require.Equal(w, before.SessionID, w.SessionID(w, tx.Statement.ConnPool))
 				require.NoError(w, increment(tx))
@@ -126,6 +140,64 @@ func TestTerminateSparesASessionThatHasMovedOn(t *testing.T) {
 		}
 		assert.Equal(w, 6, w.total())
 	}, servers...)
+}
+
+// InnoDB shows the same old list of transactions for as long as somebody keeps reading it.
+func TestTerminateSparesASessionThatHasMovedOnWhileLocksAreWatched(t *testing.T) {
+	each(t, func(w *world) {
+		w.createCounter()
+		sqlDB(w, w.db).SetMaxOpenConns(1)
+		var before applock.LockInfo
+		require.NoError(w, applock.WithAppLock(w.db, "a", func(tx *gorm.DB) error {
+			before = w.listedAtWork(tx, "a")
+			ctx, stop := context.WithCancel(context.Background())
+			watched := start(func() error {
+				for ; ctx.Err() == nil; time.Sleep(10 * time.Millisecond) {
+					_, _ = applock.Inspect(w.rival, "a")
+				}
+				return nil
+			})
+			w.Cleanup(func() { stop(); <-watched })
+			return nil
+		}))
+		assert.NoError(w, applock.WithAppLock(w.db, "a", func(tx *gorm.DB) error {
+			assert.ErrorIs(w, applock.Terminate(w.rival, before), applock.ErrNotHeld)
+			return increment(tx)
+		}))
+	}, testdb.MySQL)
+}
+
+func TestTerminateSparesTheNextSessionLockOfAPooledConnection(t *testing.T) {
+	each(t, func(w *world) {
+		var before applock.LockInfo
+		require.NoError(w, applock.WithSessionLock(w.db, "job", func(context.Context) error {
+			before = w.listedAtOnce("job", true)
+			return nil
+		}))
+		assert.NoError(w, applock.WithSessionLock(w.db, "job", func(context.Context) error {
+			w.await("a heartbeat", func() bool { return w.listed("job", true).Age >= 3*time.Second })
+			assert.Equal(w, before.SessionID, w.listed("job", true).SessionID)
+			assert.ErrorIs(w, applock.Terminate(w.rival, before), applock.ErrNotHeld)
+			return nil
+		}, applock.Heartbeat(2*time.Second)))
+	}, servers...)
+}
+
+func TestTerminateTellsTheHoldsOfAnotherProgramApart(t *testing.T) {
+	each(t, func(w *world) {
+		sqlDB(w, w.db).SetMaxOpenConns(1)
+		lock := func() applock.LockInfo {
+			require.NoError(w, w.db.Exec("SELECT pg_advisory_unlock_all(); SELECT pg_advisory_lock(5)").Error)
+			infos, err := applock.Inspect(w.rival)
+			require.NoError(w, err)
+			require.Len(w, infos, 1)
+			return infos[0]
+		}
+		first, second := lock(), lock()
+		assert.Positive(w, second.Age)
+		assert.ErrorIs(w, applock.Terminate(w.rival, first), applock.ErrNotHeld)
+		assert.NoError(w, applock.Terminate(w.rival, second))
+	}, testdb.Postgres)
 }
 
 func TestTerminateSparesAWaiterThatWasGranted(t *testing.T) {

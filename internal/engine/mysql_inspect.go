@@ -7,17 +7,15 @@ import (
 	"fmt"
 	"maps"
 	"slices"
-	"strconv"
 	"strings"
-	"time"
 
 	"github.com/gorm-applock/applock/internal/lock"
 )
 
 func (m *mysql) Inspect(ctx context.Context, c Conn, key lock.Key) ([]SessionInfo, error) {
-	var name string
+	var name, companion string
 	holder, err := m.evaluate(ctx, c, func(database string) string {
-		name = mysqlName(database, key)
+		name, companion = mysqlName(database, key), mysqlName(database, key.Companion())
 		return "IS_USED_LOCK('" + name + "')"
 	})
 	if err != nil || !holder.Valid {
@@ -28,7 +26,7 @@ func (m *mysql) Inspect(ctx context.Context, c Conn, key lock.Key) ([]SessionInf
 	for id, p := range processes {
 		if id != holder.Int64 && slices.Contains(p.asking, name) {
 			waiter := p.info(id, name, false)
-			waiter.Inexact = len(p.asking) > 1
+			waiter.Inexact = slices.ContainsFunc(p.asking, func(other string) bool { return other != name && other != companion })
 			sessions = append(sessions, waiter)
 		}
 	}
@@ -136,34 +134,6 @@ func mysqlAskHolders(ctx context.Context, c Conn, keys []string) (map[string]int
 		}
 	}
 	return holders, nil
-}
-
-// Terminate has no id of the hold to go by. It takes either of two proofs that the session has not
-// moved on: that it has begun no statement since, or that its transaction or its session
-// locks began before the entry was listed.
-func (*mysql) Terminate(ctx context.Context, c Conn, s SessionInfo) (bool, error) {
-	const noSuchSession, notOwner = 1094, 1095
-	// InnoDB refreshes its list of transactions only when nobody has read it for 0.1 s.
-	time.Sleep(110 * time.Millisecond)
-	processes, err := mysqlProcesses(ctx, c)
-	p, visible := processes[s.ID]
-	if !visible {
-		return false, err
-	}
-	statement, second, _ := strings.Cut(s.Token, "/")
-	listed, _ := strconv.ParseInt(second, 10, 64)
-	if statement != p.statement && (p.began == 0 || p.began > listed) || !s.Granted && !slices.Contains(p.asking, s.Key) {
-		return false, err
-	}
-	_, err = c.Exec(ctx, fmt.Sprintf("KILL IF((IS_USED_LOCK(CONVERT(x'%x' USING utf8mb4)) <=> %d) = %t, %[2]d, 0)", s.Key, s.ID, s.Granted))
-	switch mysqlNumber(err) {
-	case noSuchSession:
-		return false, nil
-	case notOwner:
-		return false, fmt.Errorf("ending another user's session needs GRANT CONNECTION_ADMIN (CONNECTION ADMIN on MariaDB): %w", err)
-	default:
-		return err == nil, err
-	}
 }
 
 func (p mysqlProcess) info(id int64, key string, granted bool) SessionInfo {

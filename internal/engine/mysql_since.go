@@ -11,11 +11,13 @@ import (
 
 // The server tells others only when a session's last statement ran, and a heartbeat resets that.
 // All else that they can read with no plugin is whether a lock is taken. So the first heartbeat
-// spells the Unix time since which the connection has held locks in locks of its own: one for each
-// bit that is set, and a last to say that the number is complete.
+// spells the time since which the connection has held locks in locks of its own: one for each bit
+// that is set, and a last to say that the number is complete.
 const (
 	mysqlSincePrefix = "applock:since:"
-	mysqlSinceBits   = 32
+	mysqlSinceBits   = 42
+	// mysqlNow is the Unix time of the statement, in milliseconds.
+	mysqlNow = "CAST(1000 * @@timestamp AS SIGNED)"
 )
 
 var _ SessionKeeper = (*mysql)(nil)
@@ -44,7 +46,7 @@ func (m *mysql) CheckSession(ctx context.Context, c Conn, key lock.Key, _ time.D
 		mode, err := m.Held(ctx, c, Session, key)
 		return mode != lock.NoLock, err
 	}
-	since := fmt.Sprintf("FLOOR(UNIX_TIMESTAMP(NOW(6)) - %.6f)", time.Since(c.Shown.Since).Seconds())
+	since := fmt.Sprintf("(%s - %d)", mysqlNow, time.Since(c.Shown.Since).Milliseconds())
 	setSince := mysqlForBits(mysqlOwnID, "IF("+since+" >> %[2]d & 1, GET_LOCK(%[1]s, 0), 0)", " + ") + " + GET_LOCK(" + mysqlSinceLock(mysqlOwnID, mysqlSinceBits) + ", 0)"
 	c.Shown.sinceIsSet = true // even a statement that fails may take some
 	held, err := m.evaluate(ctx, c, func(database string) string {
