@@ -20,6 +20,12 @@ func heldByNextLine() string {
 	return fmt.Sprintf(`held in this process for \d\S*s by .*blocker_test\.go:%d \(`, line+1)
 }
 
+type blockingRow struct {
+	ID int `gorm:"primaryKey;autoIncrement:false"`
+}
+
+func (blockingRow) AppLocks() []applock.Template { return []applock.Template{{Name: "a"}} }
+
 func TestTimeoutNamesAHolderInThisProcess(t *testing.T) {
 	each(t, func(w *world) {
 		w.createCounter()
@@ -37,6 +43,13 @@ func TestTimeoutNamesAHolderInThisProcess(t *testing.T) {
 		tx := w.begin(w.db)
 		want = heldByNextLine()
 		require.NoError(w, tx.Scopes(applock.Lock("a")).Save(&counter{ID: 1, Total: 1}).Error)
+		assert.Regexp(w, want, refused())
+		require.NoError(w, tx.Commit().Error)
+
+		require.NoError(w, w.db.AutoMigrate(&blockingRow{}))
+		tx = w.begin(w.db)
+		want = heldByNextLine()
+		require.NoError(w, gorm.G[blockingRow](tx).CreateInBatches(w.Context(), &[]blockingRow{{1}, {2}}, 1))
 		assert.Regexp(w, want, refused())
 		require.NoError(w, tx.Commit().Error)
 

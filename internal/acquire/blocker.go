@@ -2,48 +2,19 @@ package acquire
 
 import (
 	"fmt"
-	"path"
-	"reflect"
 	"runtime"
-	"strings"
 	"time"
 
 	"github.com/gorm-applock/applock/internal/engine"
+	"github.com/gorm-applock/applock/internal/gormx"
 	"github.com/gorm-applock/applock/internal/lock"
 )
 
 // stack is where a holder asked for its first lock. It is resolved only if an error's text needs it.
 type stack [24]uintptr
 
-var module = path.Dir(path.Dir(reflect.TypeFor[stack]().PkgPath()))
-
-// capture walks no further than a direct call needs, unless that ends inside GORM or this module:
-// each frame costs about 0.1 µs.
-func (s *stack) capture() {
-	const own, direct = 3, 9
-	if runtime.Callers(own, s[:direct]) == direct && isPlumbing(runtime.FuncForPC(s[direct-1]-1).Name()) {
-		runtime.Callers(own+direct, s[direct:])
-	}
-}
-
-func isPlumbing(function string) bool {
-	rest, ours := strings.CutPrefix(function, module)
-	ours = ours && (strings.HasPrefix(rest, ".") || strings.HasPrefix(rest, "/") && !strings.HasPrefix(rest, "/examples/"))
-	return ours || strings.HasPrefix(function, "gorm.io/")
-}
-
-// caller is the first file and line that is neither this module's nor GORM's.
-func (s stack) caller() string {
-	for frames, more := runtime.CallersFrames(s[:]), true; more; {
-		var frame runtime.Frame
-		frame, more = frames.Next()
-		plumbing := isPlumbing(frame.Function) || strings.HasPrefix(frame.Function, "runtime.")
-		if frame.File != "" && (!plumbing || strings.HasSuffix(frame.File, "_test.go")) {
-			return fmt.Sprintf("%s:%d", frame.File, frame.Line)
-		}
-	}
-	return "an unknown caller"
-}
+// capture leaves out itself and its caller.
+func (s *stack) capture() { runtime.Callers(3, s[:]) }
 
 // blockedError adds a holder in this process to the error of a wait that ran out.
 type blockedError struct {
@@ -53,7 +24,7 @@ type blockedError struct {
 }
 
 func (e blockedError) Error() string {
-	return fmt.Sprintf("%v: held in this process for %s by %s", e.error, e.age.Round(time.Millisecond), e.stack.caller())
+	return fmt.Sprintf("%v: held in this process for %s by %s", e.error, e.age.Round(time.Millisecond), gormx.Stack(e.stack[:]).Place())
 }
 
 func (e blockedError) Unwrap() error { return e.error }

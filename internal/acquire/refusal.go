@@ -51,7 +51,7 @@ func (a *Attempt) Refusal(stage Stage, answer engine.Answer) error {
 	case !errors.Is(err, lock.ErrStaleSnapshot) && !errors.Is(err, lock.ErrUnsupported):
 		err = lock.Wrap(lock.ErrInvalid, err)
 	}
-	if answer.At < len(a.Locks) && (code == engine.TimedOut || errors.Is(err, context.DeadlineExceeded)) {
+	if !a.Try && answer.At < len(a.Locks) && (code == engine.TimedOut || errors.Is(err, context.DeadlineExceeded)) {
 		err = a.withBlocker(a.Locks[answer.At], err)
 	}
 	return a.describe(stage, answer.At, code, err)

@@ -9,7 +9,7 @@ import (
 
 var module = strings.TrimSuffix(reflect.TypeFor[Stack]().PkgPath(), "/internal/gormx")
 
-// Stack is an observer's call stack. It is unresolved, because many are taken and few are shown.
+// Stack is a call stack. It is unresolved, because many are taken and few are shown.
 type Stack []uintptr
 
 // CurrentStack returns its caller's stack.
@@ -24,14 +24,22 @@ func CurrentStack() Stack {
 
 // Caller finds the code that asked for the lock, as slog's program counter and as file:line.
 // GORM's own utils.FileWithLineNum would stop at the plugin.
-func (s Stack) Caller() (pc uintptr, place string) {
-	// Frames before the root package's are observers, and one of the user's may wrap this one.
-	pastObservers := false
+func (s Stack) Caller() (pc uintptr, place string) { return s.find(false) }
+
+// Place is Caller's file:line for a stack that was taken inside the plugin, and so has no observers.
+func (s Stack) Place() string {
+	_, place := s.find(true)
+	return place
+}
+
+// find skips the frames before the root package's, unless pastObservers: one of the user's
+// observers may wrap one of ours.
+func (s Stack) find(pastObservers bool) (pc uintptr, place string) {
 	for frames, more := runtime.CallersFrames(s), true; more; {
 		var frame runtime.Frame
 		frame, more = frames.Next()
 		pastObservers = pastObservers || strings.HasPrefix(frame.Function, module+".")
-		if pastObservers && !isPlumbing(frame) {
+		if pastObservers && frame.File != "" && !isPlumbing(frame) {
 			return frame.PC + 1, fmt.Sprintf("%s:%d", frame.File, frame.Line) // slog wants a return address
 		}
 	}
