@@ -30,3 +30,13 @@ func (m *mysql) lockSession(ctx context.Context, c Conn, r Request) (Answer, err
 func (m *mysql) ReleaseSession(ctx context.Context, c Conn, l lock.Lock) (bool, error) {
 	return m.release(ctx, c, []lock.Key{l.Key})
 }
+
+// CheckFence takes a primary that has become a replica for one that has lost its locks: its
+// sessions go on, but the new primary knows nothing of them.
+func (m *mysql) CheckFence(ctx context.Context, c Conn, key lock.Key) (held, fenced bool, err error) {
+	code, err := m.evaluate(ctx, c, func(database string) string {
+		return fmt.Sprintf("IF(IS_USED_LOCK('%s') = CONNECTION_ID() AND %s, 1 + (IS_USED_LOCK('%s') IS NOT NULL), 0)",
+			mysqlName(database, key), mysqlWritable, mysqlName(database, key.Companion()))
+	})
+	return fenceAnswer(code.Int64, err)
+}

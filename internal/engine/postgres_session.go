@@ -103,8 +103,10 @@ func (p *postgres) waitForSession(ctx context.Context, c Conn, r Request, begin 
 	}
 }
 
+const pgGrantedHere = "l.granted AND l.database = (SELECT oid FROM pg_database WHERE datname = current_database())"
+
 func pgHoldersOf(key int64) string {
-	return "pg_locks l WHERE " + pgLocksOn(key) + " AND l.granted AND l.database = (SELECT oid FROM pg_database WHERE datname = current_database())"
+	return "pg_locks l WHERE " + pgLocksOn(key) + " AND " + pgGrantedHere
 }
 
 func (p *postgres) sharedSuffix(l lock.Lock) string {
@@ -134,6 +136,11 @@ func (p *postgres) CheckSession(ctx context.Context, c Conn, key lock.Key, heart
 		err = p.RestartSession(ctx, c, heartbeat)
 	}
 	return rows > 0, err
+}
+
+func (*postgres) CheckFence(ctx context.Context, c Conn, key lock.Key) (held, fenced bool, err error) {
+	return fenceAnswer(c.Exec(ctx, fmt.Sprintf("SELECT generate_series(1, bool_or(%s AND l.pid = pg_backend_pid())::int * (1 + bool_or(%s)::int)) FROM pg_locks l WHERE %s",
+		pgLocksOn(postgresKey(key)), pgLocksOn(postgresKey(key.Companion())), pgGrantedHere)))
 }
 
 func (*postgres) RestartSession(ctx context.Context, c Conn, heartbeat time.Duration) error {

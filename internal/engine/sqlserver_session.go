@@ -2,6 +2,7 @@ package engine
 
 import (
 	"context"
+	"database/sql"
 
 	"github.com/gorm-applock/applock/internal/lock"
 )
@@ -46,4 +47,13 @@ func (s sqlServer) lockSession(ctx context.Context, c Conn, r Request) (Answer, 
 
 func (s sqlServer) ReleaseSession(ctx context.Context, c Conn, l lock.Lock) (bool, error) {
 	return s.release(ctx, c, Session, l)
+}
+
+const tsqlCheckFence = `SET @code = CASE WHEN APPLOCK_MODE(@p1, @p2, 'Session') = N'NoLock' THEN 0
+	WHEN APPLOCK_TEST(@p1, @p3, 'Exclusive', 'Session') = 0 THEN 2 ELSE 1 END;`
+
+func (sqlServer) CheckFence(ctx context.Context, c Conn, key lock.Key) (held, fenced bool, err error) {
+	var code int64
+	_, err = c.Exec(ctx, tsqlCheckFence, key.Principal, sqlServerName(key.Name), sqlServerName(key.Companion().Name), sql.Named("code", sql.Out{Dest: &code}))
+	return fenceAnswer(code, err)
 }

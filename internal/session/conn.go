@@ -28,20 +28,23 @@ type conn struct {
 	ctx    context.Context
 	cancel context.CancelCauseFunc
 	closed chan struct{}
-	// turn is held while statements are sent, and turns counts how often it was given up.
-	turn  chan struct{}
-	turns atomic.Int64
-	// slowest is the heartbeat of the first request, for which the server's limits were set.
-	slowest time.Duration
+	// turn is held while statements are sent, and answered is when it was last given up.
+	turn     chan struct{}
+	answered atomic.Pointer[time.Time]
+	// limitsFor is the heartbeat for which the server's limits are set, from the first request on.
+	limitsFor time.Duration
 	// faster tells the heartbeat of a handle that wants it sooner.
 	faster chan struct{}
-	shown  engine.Shown
+	// probing has room for the one request that probes for a lock of this connection.
+	probing chan struct{}
+	shown   engine.Shown
 
 	// The pool's mutex guards these.
 	shared, keeps bool
 	// users counts the handles, and the requests and releases that are under way.
-	users   int
-	locks   map[lock.Key]*heldLock
+	users int
+	locks map[lock.Key]*heldLock
+	// handles stay until their release is answered.
 	handles map[*Handle]bool
 	// interval is the heartbeat's, once that runs.
 	interval time.Duration
@@ -51,6 +54,8 @@ type conn struct {
 type heldLock struct {
 	lock.Lock
 	handles int
+	// probed is when the last probe that was granted began. The connection's probing guards it.
+	probed time.Time
 }
 
 func (c *conn) connect(a *acquire.Attempt) (err error) {
@@ -67,7 +72,7 @@ func (c *conn) inTurn(ctx context.Context, send func(context.Context) error) err
 	select {
 	case c.turn <- struct{}{}:
 		defer func() {
-			c.turns.Add(1)
+			c.noteAnswer()
 			<-c.turn
 		}()
 	case <-c.ctx.Done():
@@ -79,6 +84,36 @@ func (c *conn) inTurn(ctx context.Context, send func(context.Context) error) err
 	defer cancel()
 	defer context.AfterFunc(c.ctx, cancel)()
 	return send(detached)
+}
+
+func (c *conn) noteAnswer() {
+	now := time.Now()
+	c.answered.Store(&now)
+}
+
+// silence is how long no statement has been answered, counted from start at the earliest. Waiting
+// behind others' statements that are answered says nothing against the connection.
+func (c *conn) silence(start time.Time) time.Duration {
+	if answered := c.answered.Load(); answered != nil && answered.After(start) {
+		start = *answered
+	}
+	return time.Since(start)
+}
+
+// untilSilent returns a context, with the values of parent, that ends after a silence of limit.
+func (c *conn) untilSilent(parent context.Context, limit time.Duration) (context.Context, context.CancelFunc) {
+	ctx, cancel := context.WithCancel(context.WithoutCancel(parent))
+	go func() {
+		defer cancel()
+		for start, left := time.Now(), limit; left > 0; left = limit - c.silence(start) {
+			select {
+			case <-ctx.Done():
+				return
+			case <-time.After(left):
+			}
+		}
+	}()
+	return ctx, cancel
 }
 
 // exchange is inTurn for a user that stops waiting when ctx ends. send then goes on without it, and
@@ -119,11 +154,21 @@ func (c *conn) exchange(ctx context.Context, a *acquire.Attempt, send func(conte
 		}
 		return true, r.err
 	case <-ctx.Done():
-		if started.Load() || errors.Is(ctx.Err(), context.DeadlineExceeded) {
-			c.end(errNoAnswer, func() bool { return len(c.handles) == 0 }) // else the heartbeat decides
+		if started.Load() {
+			c.end(errNoAnswer, c.allLost) // else the heartbeat decides
 		}
 		return false, errNoAnswer
 	}
+}
+
+// allLost reports, under the mutex, whether no handle depends on the connection.
+func (c *conn) allLost() bool {
+	for h := range c.handles {
+		if h.Lost() == nil {
+			return false
+		}
+	}
+	return true
 }
 
 func (c *conn) addUsers(n int) (users int) {
@@ -146,7 +191,7 @@ func (c *conn) leave(a *acquire.Attempt) {
 	defer cancel()
 	defer context.AfterFunc(ctx, func() { c.fail(errNoAnswer) })()
 	_ = c.inTurn(ctx, func(ctx context.Context) error {
-		if keeper, ok := c.server.(engine.SessionKeeper); ok && c.slowest > 0 {
+		if keeper, ok := c.server.(engine.SessionKeeper); ok && c.limitsFor > 0 {
 			if err := keeper.EndSession(ctx, c.on(a)); err != nil {
 				return err
 			}

@@ -1,11 +1,12 @@
 package session
 
 import (
+	"cmp"
 	"context"
+	"errors"
 	"fmt"
 
 	"github.com/gorm-applock/applock/internal/acquire"
-	"github.com/gorm-applock/applock/internal/engine"
 	"github.com/gorm-applock/applock/internal/lock"
 )
 
@@ -13,6 +14,7 @@ var (
 	errNoSessionLock = fmt.Errorf("%w: the transaction's context has no session lock; begin it from db.WithContext(ctx), "+
 		"with the context of WithSessionLock, Lead or a Handle that is not released", lock.ErrNotHeld)
 	errOtherDatabase = fmt.Errorf("%w: the transaction and the session lock are in different databases, so one cannot fence the other", lock.ErrUnsupported)
+	errPoolMoved     = errors.New("the pool now connects to another server or database than the one that has the lock")
 )
 
 // Fence is the session locks of a context, to which a transaction is tied.
@@ -44,38 +46,49 @@ func (f Fence) Companions() []lock.Lock {
 	return lock.Normalize(locks)
 }
 
-// Confirm asks the server whether each lock is still held. a is the request for the companions,
-// and granted says whether the transaction has them.
-func (f Fence) Confirm(a *acquire.Attempt, granted bool) error {
+// Confirm asks the server of each lock whether that is still held, and its companion too. If a
+// companion is not, stillHas says why the transaction does not have it, or returns nil: then the
+// two are on different servers or databases.
+func (f Fence) Confirm(a *acquire.Attempt, stillHas func(companion lock.Key) error) error {
+	var missing error
 	for _, h := range f {
-		if err := h.confirm(a, granted && a.Pool != h.conn.Pool); err != nil {
+		if fenced, err := h.confirm(a); err != nil {
 			return err
+		} else if fenced || missing != nil {
+			continue // a loss of any other matters more
+		}
+		if missing = stillHas(h.lock.Companion()); missing == nil && a.Pool != h.conn.Pool {
+			missing = errOtherDatabase
+		} else if missing == nil {
+			h.conn.fail(errPoolMoved)
+			return cmp.Or(h.Lost(), errNoSessionLock)
 		}
 	}
-	return nil
+	return missing
 }
 
-func (h *Handle) confirm(a *acquire.Attempt, otherPool bool) error {
+func (h *Handle) confirm(a *acquire.Attempt) (bool, error) {
 	c := h.conn
 	if !c.useFor(h) {
-		return h.ended()
+		return false, cmp.Or(h.Lost(), errNoSessionLock)
 	}
 	defer c.leave(h.attempt)
+	var fenced bool
 	inTime, err := c.exchange(a.Ctx, h.attempt, func(ctx context.Context) error {
 		if h.released.Load() {
 			return errNoSessionLock
 		}
-		if err := c.check(ctx, h.attempt, h.lock.Key); err != nil || !otherPool {
-			return err
-		}
-		return c.checkRefused(ctx, h.attempt, h.lock.Companion())
+		return c.verify(ctx, func() (held bool, err error) {
+			held, fenced, err = c.server.CheckFence(ctx, c.on(h.attempt), h.lock.Key)
+			return held, err
+		})
 	}, func() {})
 	if loss := h.Lost(); loss != nil {
-		return loss
+		return false, loss
 	} else if !inTime {
-		return lock.Canceled(a.Ctx)
+		return false, lock.Canceled(a.Ctx)
 	}
-	return err
+	return fenced, err
 }
 
 // useFor adds a user, if h still is one.
@@ -86,30 +99,4 @@ func (c *conn) useFor(h *Handle) bool {
 		c.users++
 	}
 	return c.handles[h]
-}
-
-func (h *Handle) ended() error {
-	if loss := h.Lost(); loss != nil {
-		return loss
-	}
-	return errNoSessionLock
-}
-
-// checkRefused shows that another pool, which holds key, leads to the connection's database.
-func (c *conn) checkRefused(ctx context.Context, a *acquire.Attempt, key lock.Key) (err error) {
-	err = errInDoubt
-	defer func() {
-		if err != nil {
-			c.repair(ctx, err, []lock.Lock{{Key: key}, {Key: key.Companion()}})
-		}
-	}()
-	answer, err := c.server.Acquire(ctx, c.on(a), engine.Request{Locks: []lock.Lock{{Key: key}}, Owner: engine.Session, Joined: true})
-	switch {
-	case err != nil || answer.Code == engine.TimedOut:
-		return err
-	case answer.Granted():
-		return errOtherDatabase
-	default:
-		return a.Refusal(acquire.StageServer, answer)
-	}
 }

@@ -58,7 +58,7 @@ func (c *conn) attach(r *request, a *acquire.Attempt, l lock.Lock) (*Handle, err
 	c.users++
 	if c.interval == 0 {
 		c.interval, c.shown.Since = a.Heartbeat, time.Now()
-		go c.heartbeat(a)
+		go c.heartbeat(a, c.limitsFor)
 	} else if a.Heartbeat < c.interval {
 		select {
 		case c.faster <- struct{}{}:
@@ -99,15 +99,25 @@ func (h *Handle) unlock() {
 	c := h.conn
 	h.released.Store(true)
 	h.cancel(nil)
-	c.mu.Lock()
-	delete(c.handles, h)
-	c.mu.Unlock()
 	defer c.leave(h.attempt)
-	ctx, cancel := acquire.CleanupContext(h.attempt.Ctx)
+	ctx, cancel := c.untilSilent(h.attempt.Ctx, acquire.CleanupTimeout)
 	defer cancel()
-	if _, err := c.exchange(ctx, h.attempt, func(ctx context.Context) error { return c.release(ctx, h.attempt, h.lock.Key) }, func() {}); err != nil {
+	inTime, err := c.exchange(ctx, h.attempt, func(ctx context.Context) error {
+		defer c.detach(h)
+		return c.release(ctx, h.attempt, h.lock.Key)
+	}, func() {})
+	if err != nil {
 		h.lose(err)
 	}
+	if !inTime {
+		c.end(err, c.allLost)
+	}
+}
+
+func (c *conn) detach(h *Handle) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	delete(c.handles, h)
 }
 
 // run calls fn under the lock, and releases it.

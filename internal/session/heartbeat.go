@@ -10,12 +10,12 @@ import (
 
 var errHeartbeatLate = errors.New("the heartbeat got no answer in time")
 
-// heartbeat checks the connection until it ends. One lock stands for all: they can only be lost
-// together, with the server's session.
-func (c *conn) heartbeat(a *acquire.Attempt) {
+// heartbeat checks the connection until it ends, as often as its fastest handle wants, and no
+// later than the interval for which the server's idle limit is set.
+func (c *conn) heartbeat(a *acquire.Attempt, interval time.Duration) {
 	for last := time.Now(); ; {
-		var interval time.Duration
-		a, interval = c.fastest(a)
+		a = c.fastest(a)
+		interval = min(interval, a.Heartbeat)
 		select {
 		case <-c.ctx.Done():
 			return
@@ -23,49 +23,78 @@ func (c *conn) heartbeat(a *acquire.Attempt) {
 			continue
 		case last = <-time.After(interval - time.Since(last)):
 		}
-		stop := c.watch(a)
-		_ = c.inTurn(a.Ctx, func(ctx context.Context) error {
-			if key, ok := c.anyLock(); ok {
-				return c.check(ctx, a, key)
-			}
-			return nil
-		})
-		stop()
+		a = c.fastest(a)
+		answered := make(chan struct{})
+		go func(a *acquire.Attempt) {
+			defer close(answered)
+			_ = c.inTurn(a.Ctx, func(ctx context.Context) error { return c.beat(ctx, a) })
+		}(a)
+		if !c.watch(last, answered) {
+			return
+		}
+		interval = c.limitsFor
 	}
 }
 
-// fastest returns the request of the handle with the shortest heartbeat, or a if there is no
-// handle, and the connection's interval.
-func (c *conn) fastest(a *acquire.Attempt) (*acquire.Attempt, time.Duration) {
+// fastest returns the request of the handle with the shortest heartbeat, or a if there is no handle.
+func (c *conn) fastest(a *acquire.Attempt) *acquire.Attempt {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	var best *acquire.Attempt
 	for h := range c.handles {
-		if best == nil || h.attempt.Heartbeat < best.Heartbeat {
+		if h.Lost() == nil && (best == nil || h.attempt.Heartbeat < best.Heartbeat) {
 			best, a = h.attempt, h.attempt
 		}
 	}
-	c.interval = min(a.Heartbeat, c.slowest)
-	return a, c.interval
+	c.interval = a.Heartbeat
+	return a
 }
 
-// watch fails the connection if, before stop, almost a heartbeat passes in which no statement is
-// answered. Waiting behind others' statements that are answered is no loss.
-func (c *conn) watch(a *acquire.Attempt) (stop func()) {
-	stopped := make(chan struct{})
-	go func() {
-		for {
-			turns := c.turns.Load()
-			select {
-			case <-stopped:
-				return
-			case <-time.After(a.Heartbeat - a.Heartbeat/10):
-			}
-			if c.turns.Load() == turns {
-				c.fail(errHeartbeatLate)
-				return
+// beat checks one lock for all: the server loses them only together, with its session.
+func (c *conn) beat(ctx context.Context, a *acquire.Attempt) error {
+	key, ok := c.anyLock()
+	if !ok {
+		return nil
+	}
+	if c.limitsFor != a.Heartbeat {
+		c.limitsFor = a.Heartbeat
+		c.repair(ctx, errInDoubt, nil) // which sets the limits anew
+	}
+	return c.check(ctx, a, key)
+}
+
+// watch waits for the heartbeat that began at start, and reports whether the connection goes on.
+func (c *conn) watch(start time.Time, answered <-chan struct{}) bool {
+	for {
+		select {
+		case <-answered:
+			return true
+		case <-c.ctx.Done():
+			return false
+		case <-c.faster:
+		case <-time.After(c.endLate(start)):
+		}
+	}
+}
+
+// endLate ends each handle for which the server has been silent for almost its own heartbeat, and the
+// connection with the last of them. It returns when the next could be late.
+func (c *conn) endLate(start time.Time) (next time.Duration) {
+	limit := func(heartbeat time.Duration) time.Duration { return heartbeat - heartbeat/10 }
+	c.end(errHeartbeatLate, func() bool {
+		silence, late := c.silence(start), false
+		next = min(limit(c.interval), acquire.CleanupTimeout)
+		for h := range c.handles {
+			if h.released.Load() || h.Lost() != nil {
+				continue // a release has its own limit
+			} else if left := limit(h.attempt.Heartbeat) - silence; left > 0 {
+				next = min(next, left)
+			} else {
+				h.lose(errHeartbeatLate)
+				late = true
 			}
 		}
-	}()
-	return func() { close(stopped) }
+		return (late || silence >= acquire.CleanupTimeout) && c.allLost()
+	})
+	return next
 }

@@ -20,7 +20,7 @@ type Locker struct {
 
 // Check refuses a route that cannot hold session locks.
 func Check(r acquire.Route) error {
-	if !engine.Is[engine.Server](r.Engine) || r.DB == nil {
+	if !engine.Is[engine.Fencer](r.Engine) || r.DB == nil {
 		return ErrUnsupported
 	}
 	return nil
@@ -54,7 +54,7 @@ type settings struct {
 func (l *Locker) lock(a *acquire.Attempt, s settings) (h *Handle, err error) {
 	known, ok := l.pools.Load(a.Pool)
 	if !ok {
-		known, _ = l.pools.LoadOrStore(a.Pool, &pool{Pool: a.Pool, server: a.Engine.(engine.Server), opening: make(chan struct{}, 1)})
+		known, _ = l.pools.LoadOrStore(a.Pool, &pool{Pool: a.Pool, server: a.Engine.(engine.Fencer), opening: make(chan struct{}, 1)})
 	}
 	err = a.Retry(func(a *acquire.Attempt) (err error) {
 		r := &request{settings: s, pool: known.(*pool), attempt: a, holder: acquire.NewHolder(a, func() bool { return true })}

@@ -22,7 +22,7 @@ const (
 // pool is the connections that session locks have taken from one *sql.DB.
 type pool struct {
 	*acquire.Pool
-	server engine.Server
+	server engine.Fencer
 	// opening has room for the one request that gets a connection to share.
 	opening chan struct{}
 	polling atomic.Int64
@@ -72,8 +72,8 @@ func (p *pool) connection(a *acquire.Attempt, locks []lock.Lock) (c *conn, opene
 	return c, true, nil
 }
 
-// join returns a shared connection, unless a new one would be better. Sharers of one name use
-// different connections while they can, as only then does the server put them behind its waiters.
+// join returns a shared connection, if there is one. It prefers one that the server can be asked on,
+// and then one whose lock of the name covers the request's.
 func (p *pool) join(locks []lock.Lock) (found *conn) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -84,7 +84,7 @@ func (p *pool) join(locks []lock.Lock) (found *conn) {
 		if held := c.locks[locks[0].Key]; held == nil || !p.compatible(held.Lock, locks[0]) {
 			found = c
 			break
-		} else if found == nil && (len(p.conns) >= p.quota() || !p.HasSpareConnection()) {
+		} else if found == nil || p.covers(held.Lock, locks[0]) {
 			found = c
 		}
 	}
@@ -96,6 +96,10 @@ func (p *pool) join(locks []lock.Lock) (found *conn) {
 
 func (p *pool) compatible(a, b lock.Lock) bool {
 	return p.server.Effective(a.Mode).Compatible(p.server.Effective(b.Mode))
+}
+
+func (p *pool) covers(held, wanted lock.Lock) bool {
+	return p.server.Effective(held.Mode).Covers(p.server.Effective(wanted.Mode))
 }
 
 // reserveForWait returns a conn that is not connected yet, or nil. Waits never use up the quota,
@@ -112,13 +116,13 @@ func (p *pool) reserve(allowed func(unshared int) bool) *conn {
 		return nil
 	}
 	c := &conn{pool: p, users: 1, turn: make(chan struct{}, 1), closed: make(chan struct{}), faster: make(chan struct{}, 1),
-		locks: map[lock.Key]*heldLock{}, handles: map[*Handle]bool{}}
+		probing: make(chan struct{}, 1), locks: map[lock.Key]*heldLock{}, handles: map[*Handle]bool{}}
 	c.ctx, c.cancel = context.WithCancelCause(context.Background())
 	p.conns = append(p.conns, c)
 	return c
 }
 
-// mayKeep reports whether c may keep the lock that it has waited for: if few connections are
+// mayKeep reports whether c may keep the one lock that it was granted: if few connections are
 // shared, or if it must.
 func (c *conn) mayKeep(must bool) bool {
 	c.mu.Lock()

@@ -41,6 +41,7 @@ func (r *request) admit() (*Handle, error) {
 		context.AfterFunc(h.ctx, func() {
 			if h.Lost() != nil { // its owner may never call Release
 				h.endHold()
+				_ = h.Release()
 			}
 		})
 	}
@@ -71,7 +72,9 @@ func (r *request) ask(locks []lock.Lock) (engine.Answer, error) {
 				break
 			}
 			answer, err = r.try(locks)
-		} else if answer, err = r.wait(c, locks, mayMove); answer.Granted() && r.granted == nil {
+		} else if answer, err = r.askApart(c, locks, mayMove); errors.Is(err, acquire.ErrNoConnection) {
+			answer, err = engine.Answer{Code: engine.TimedOut}, nil // as the server has just answered
+		} else if answer.Granted() && r.granted == nil {
 			mayMove = false
 			answer, err = r.try(locks)
 		} else if !answer.Granted() && r.stepTimeout == 0 {
@@ -127,6 +130,9 @@ var noConnection = engine.Answer{Code: engine.TimedOut, Cause: acquire.ErrNoConn
 // tryOn asks for another connection if c has died, unless this request was the first to use it.
 func (r *request) tryOn(c *conn, opened bool, a *acquire.Attempt, locks []lock.Lock) (_ engine.Answer, tryAnother bool, _ error) {
 	defer c.leave(a)
+	if answer, err := r.probe(c, a, locks); err != nil || !answer.Granted() || r.granted != nil {
+		return answer, false, err
+	}
 	ctx, cancel := a.ServerContext()
 	defer cancel()
 	var answer engine.Answer
@@ -152,10 +158,40 @@ func (r *request) tryOn(c *conn, opened bool, a *acquire.Attempt, locks []lock.L
 	return answer, false, nil
 }
 
-// wait waits at the server on c, which holds nothing. If it is granted the lock while enough
+// probe comes before a request shares a lock that c holds. Only on another connection does the server
+// put it behind those who wait for the name. A grant without a handle lets the request go on to c.
+func (r *request) probe(c *conn, a *acquire.Attempt, locks []lock.Lock) (engine.Answer, error) {
+	held, arrived, goOn := c.held(locks[0].Key), time.Now(), engine.Answer{Code: engine.Granted}
+	if held == nil || !c.compatible(held.Lock, locks[0]) {
+		return goOn, nil
+	}
+	ctx, cancel := a.ServerContext()
+	defer cancel()
+	select {
+	case c.probing <- struct{}{}:
+		defer func() { <-c.probing }()
+	case <-ctx.Done():
+		return engine.Answer{}, a.Failure(ctx, acquire.StageServer, nil)
+	}
+	covered := c.covers(held.Lock, locks[0])
+	if covered && held.probed.After(arrived) {
+		return goOn, nil
+	}
+	apart, asked := c.reserve(func(int) bool { return c.HasSpareConnection() }), time.Now()
+	if apart == nil {
+		return goOn, nil
+	}
+	answer, err := r.askApart(apart, locks, covered)
+	if answer.Granted() {
+		held.probed = asked
+	}
+	return answer, err
+}
+
+// askApart asks on c, which holds nothing, and so may wait. If it is granted the lock while enough
 // connections are shared already and mayMove is set, it releases the lock again, for the caller to
 // take on one of those.
-func (r *request) wait(c *conn, locks []lock.Lock, mayMove bool) (answer engine.Answer, err error) {
+func (r *request) askApart(c *conn, locks []lock.Lock, mayMove bool) (answer engine.Answer, err error) {
 	a, inDoubt := r.step(), true
 	defer func() {
 		if inDoubt {
@@ -163,9 +199,7 @@ func (r *request) wait(c *conn, locks []lock.Lock, mayMove bool) (answer engine.
 		}
 		c.leave(a)
 	}()
-	if err := c.connect(a); errors.Is(err, acquire.ErrNoConnection) {
-		return engine.Answer{Code: engine.TimedOut}, nil // as the server has just answered
-	} else if err != nil {
+	if err := c.connect(a); err != nil {
 		return answer, err
 	}
 	ctx, cancel := a.ServerContext()

@@ -21,11 +21,11 @@ var errNotThisSession = errors.New("the session that answered does not hold it")
 const maxFailures = 5
 
 func (c *conn) ask(ctx context.Context, r *request, a *acquire.Attempt, locks []lock.Lock) (engine.Answer, error) {
-	asked := c.slowest > 0
+	asked := c.limitsFor > 0
 	if !asked {
-		c.slowest = a.Heartbeat
+		c.limitsFor = a.Heartbeat
 	}
-	return r.holder.Ask(ctx, a, c.on(a), engine.Request{Locks: locks, Joined: asked, Heartbeat: c.slowest})
+	return r.holder.Ask(ctx, a, c.on(a), engine.Request{Locks: locks, Joined: asked, Heartbeat: c.limitsFor})
 }
 
 // take asks for the first free one of the candidates. It never asks for a name that the connection
@@ -55,7 +55,7 @@ func (c *conn) takeAgain(ctx context.Context, r *request, a *acquire.Attempt, l 
 	switch held := c.held(l.Key); {
 	case !c.compatible(held.Lock, l):
 		return engine.Answer{Code: engine.TimedOut}, nil, nil
-	case !c.server.Effective(held.Mode).Covers(c.server.Effective(l.Mode)):
+	case !c.covers(held.Lock, l):
 		return noConnection, nil, nil
 	}
 	if err := c.check(ctx, a, l.Key); err != nil {
@@ -97,8 +97,13 @@ func (c *conn) release(ctx context.Context, a *acquire.Attempt, key lock.Key) (e
 
 // check fails the connection unless the server confirms that it holds key.
 func (c *conn) check(ctx context.Context, a *acquire.Attempt, key lock.Key) error {
+	return c.verify(ctx, func() (bool, error) { return c.holds(ctx, c.on(a), key) })
+}
+
+// verify fails the connection unless holds, which it repeats after an error, reports true.
+func (c *conn) verify(ctx context.Context, holds func() (bool, error)) error {
 	for failures := 1; ; failures++ {
-		held, err := c.holds(ctx, c.on(a), key)
+		held, err := holds()
 		switch {
 		case err == nil && held:
 			return nil
@@ -114,7 +119,7 @@ func (c *conn) check(ctx context.Context, a *acquire.Attempt, key lock.Key) erro
 
 func (c *conn) holds(ctx context.Context, on engine.Conn, key lock.Key) (bool, error) {
 	if keeper, ok := c.server.(engine.SessionKeeper); ok {
-		return keeper.CheckSession(ctx, on, key, c.slowest)
+		return keeper.CheckSession(ctx, on, key, c.limitsFor)
 	}
 	mode, err := c.server.Held(ctx, on, engine.Session, key)
 	return mode != lock.NoLock, err
@@ -130,7 +135,7 @@ func (c *conn) repair(ctx context.Context, cause error, drop []lock.Lock) bool {
 	on := engine.Conn{Pool: c.sql, Config: untraced, Shown: &c.shown}
 	reset := func() error {
 		if keeper, ok := c.server.(engine.SessionKeeper); ok {
-			if err := keeper.RestartSession(ctx, on, c.slowest); err != nil {
+			if err := keeper.RestartSession(ctx, on, c.limitsFor); err != nil {
 				return err
 			}
 		}
@@ -138,7 +143,7 @@ func (c *conn) repair(ctx context.Context, cause error, drop []lock.Lock) bool {
 			if _, err := c.server.ReleaseSession(ctx, on, drop[0]); err != nil {
 				return err
 			}
-			c.turns.Add(1) // a sign of life, for the heartbeat that waits
+			c.noteAnswer()
 		}
 		return nil
 	}
