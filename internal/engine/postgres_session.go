@@ -33,7 +33,10 @@ CASE WHEN current_setting('idle_in_transaction_session_timeout')::interval BETWE
 func (p *postgres) lockSession(ctx context.Context, c Conn, r Request) (Answer, error) {
 	begin := ""
 	if !r.Joined {
-		begin = pgBeginSession + pgSessionLimits(r.Heartbeat)
+		begin = pgBeginSession
+	}
+	if r.Heartbeat > 0 {
+		begin += pgSessionLimits(r.Heartbeat)
 	}
 	if r.Wait != 0 && !r.Locks[0].NoWait {
 		return p.waitForSession(ctx, c, r, begin)

@@ -40,7 +40,8 @@ type Request struct {
 	Limit int
 	// Holds says which candidates the transaction was granted before.
 	Holds func(lock.Key) bool
-	// Heartbeat is the longest time between the statements of a connection with session locks.
+	// Heartbeat, if set, is the longest of the connection's session locks from now on. The server's
+	// idle limit is raised to fit it.
 	Heartbeat time.Duration
 }
 

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"runtime"
 	"slices"
+	"strings"
 	"sync/atomic"
 	"time"
 
@@ -28,10 +29,11 @@ type conn struct {
 	ctx    context.Context
 	cancel context.CancelCauseFunc
 	closed chan struct{}
-	// turn is held while statements are sent, and answered is when it was last given up.
-	turn     chan struct{}
-	answered atomic.Pointer[time.Time]
+	// turn is held while statements are sent: since busySince. answered is when it was last given up.
+	turn                chan struct{}
+	busySince, answered atomic.Pointer[time.Time]
 	// limitsFor is the heartbeat for which the server's limits are set, from the first request on.
+	// No handle has a longer one, so each notices a partition before the server ends the session.
 	limitsFor time.Duration
 	// faster tells the heartbeat of a handle that wants it sooner.
 	faster chan struct{}
@@ -43,7 +45,7 @@ type conn struct {
 	shared, keeps bool
 	// users counts the handles, and the requests and releases that are under way.
 	users int
-	locks map[lock.Key]*heldLock
+	locks map[lock.Key]*heldLock // by folded key
 	// handles stay until their release is answered.
 	handles map[*Handle]bool
 	// interval is the heartbeat's, once that runs.
@@ -56,6 +58,13 @@ type heldLock struct {
 	handles int
 	// probed is when the last probe that was granted began. The connection's probing guards it.
 	probed time.Time
+}
+
+// folded is the same for keys that may be one lock at the server: SQL Server finds a principal
+// however it is spelled. A connection holds only one of them, as it would be granted both.
+func folded(key lock.Key) lock.Key {
+	key.Principal = strings.ToLower(strings.TrimRight(key.Principal, " "))
+	return key
 }
 
 func (c *conn) connect(a *acquire.Attempt) (err error) {
@@ -71,7 +80,10 @@ func (c *conn) on(a *acquire.Attempt) engine.Conn {
 func (c *conn) inTurn(ctx context.Context, send func(context.Context) error) error {
 	select {
 	case c.turn <- struct{}{}:
+		now := time.Now()
+		c.busySince.Store(&now)
 		defer func() {
+			c.busySince.Store(nil)
 			c.noteAnswer()
 			<-c.turn
 		}()
@@ -98,6 +110,13 @@ func (c *conn) silence(start time.Time) time.Duration {
 		start = *answered
 	}
 	return time.Since(start)
+}
+
+// stalled reports whether a statement has had no answer for so long that new requests should not
+// queue behind it.
+func (c *conn) stalled() bool {
+	since := c.busySince.Load()
+	return since != nil && c.silence(*since) > acquire.CleanupTimeout
 }
 
 // untilSilent returns a context, with the values of parent, that ends after a silence of limit.

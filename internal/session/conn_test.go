@@ -129,3 +129,53 @@ func TestSharersShareConnectionsAndQueueBehindAWriter(t *testing.T) {
 		assert.NoError(w, <-writer)
 	}, testdb.Postgres, testdb.SQLServer)
 }
+
+func TestIdleLimitFitsTheLongestHeartbeat(t *testing.T) {
+	each(t, func(w *world) {
+		hasty := applock.Heartbeat(500 * time.Millisecond)
+		for name, heartbeats := range map[string][]applock.Option{"first": {noHeartbeat, hasty}, "last": {hasty, noHeartbeat}} {
+			behind, proxy := w.Proxied(w)
+			behind.DSN += "&idle_in_transaction_session_timeout=100"
+			db := w.use(behind.Open(w))
+			handles := []*applock.Handle{w.lock(db, name+"1", heartbeats[0]), w.lock(db, name+"2", heartbeats[1])}
+			patient, patientName := handles[1], name+"2"
+			if name == "first" { // whose limit must outlast the other's heartbeats
+				patient, patientName = handles[0], name+"1"
+				before := proxy.RoundTrips()
+				w.await("heartbeats", func() bool { return handles[1].Context().Err() != nil || proxy.RoundTrips() > before+1 })
+			}
+			resume := proxy.Stall()
+			assert.ErrorIs(w, applock.WithSessionLock(w.rival, patientName, idle, applock.Timeout(3*time.Second)), applock.ErrTimeout,
+				"the holder has not noticed anything yet")
+			resume()
+			assert.NoError(w, patient.Release())
+		}
+	}, testdb.Postgres)
+}
+
+func TestNewRequestsAvoidAStalledConnection(t *testing.T) {
+	each(t, func(w *world) {
+		first, resume := w.startPaused(w.Context(), "first")
+		w.await("another connection", func() bool {
+			return applock.WithSessionLock(w.db, "second", idle, applock.Timeout(100*time.Millisecond)) == nil
+		})
+		resume()
+		assert.NoError(w, <-first)
+	}, testdb.Postgres, testdb.MySQL)
+}
+
+func TestSpellingsOfAPrincipalDoNotShareAConnection(t *testing.T) {
+	each(t, func(w *world) {
+		h := w.lock(w.db, "job")
+		for _, spelling := range []string{"PUBLIC", "public "} {
+			principal := applock.Principal(spelling)
+			assert.Equal(w, w.busy(w.rival, "job", principal), w.busy(w.db, "job", principal), spelling)
+		}
+		if w.Engine != testdb.SQLServer { // where they are two locks
+			w.lock(w.db, "job", applock.Principal("PUBLIC"))
+			assert.Equal(w, 2, w.pool(w.db).Stats().InUse)
+		}
+		assert.True(w, w.busy(w.rival, "job"))
+		assert.NoError(w, h.Release())
+	}, servers...)
+}

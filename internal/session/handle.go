@@ -50,15 +50,16 @@ func (c *conn) attach(r *request, a *acquire.Attempt, l lock.Lock) (*Handle, err
 		return nil, context.Cause(c.ctx)
 	}
 	h.ctx, h.cancel = context.WithCancelCause(parent)
-	if c.locks[l.Key] == nil {
-		c.locks[l.Key] = &heldLock{Lock: l}
+	key := folded(l.Key)
+	if c.locks[key] == nil {
+		c.locks[key] = &heldLock{Lock: l}
 	}
-	c.locks[l.Key].handles++
+	c.locks[key].handles++
 	c.handles[h], c.shared = true, true
 	c.users++
 	if c.interval == 0 {
 		c.interval, c.shown.Since = a.Heartbeat, time.Now()
-		go c.heartbeat(a, c.limitsFor)
+		go c.heartbeat(a)
 	} else if a.Heartbeat < c.interval {
 		select {
 		case c.faster <- struct{}{}:

@@ -10,18 +10,16 @@ import (
 
 var errHeartbeatLate = errors.New("the heartbeat got no answer in time")
 
-// heartbeat checks the connection until it ends, as often as its fastest handle wants, and no
-// later than the interval for which the server's idle limit is set.
-func (c *conn) heartbeat(a *acquire.Attempt, interval time.Duration) {
+// heartbeat checks the connection until it ends, as often as its fastest handle wants.
+func (c *conn) heartbeat(a *acquire.Attempt) {
 	for last := time.Now(); ; {
 		a = c.fastest(a)
-		interval = min(interval, a.Heartbeat)
 		select {
 		case <-c.ctx.Done():
 			return
 		case <-c.faster:
 			continue
-		case last = <-time.After(interval - time.Since(last)):
+		case last = <-time.After(a.Heartbeat - time.Since(last)):
 		}
 		a = c.fastest(a)
 		answered := make(chan struct{})
@@ -32,7 +30,6 @@ func (c *conn) heartbeat(a *acquire.Attempt, interval time.Duration) {
 		if !c.watch(last, answered) {
 			return
 		}
-		interval = c.limitsFor
 	}
 }
 
@@ -50,16 +47,25 @@ func (c *conn) fastest(a *acquire.Attempt) *acquire.Attempt {
 	return a
 }
 
+// slowest returns the longest heartbeat of the handles that are not lost, or 0.
+func (c *conn) slowest() (heartbeat time.Duration) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for h := range c.handles {
+		if h.Lost() == nil {
+			heartbeat = max(heartbeat, h.attempt.Heartbeat)
+		}
+	}
+	return heartbeat
+}
+
 // beat checks one lock for all: the server loses them only together, with its session.
 func (c *conn) beat(ctx context.Context, a *acquire.Attempt) error {
 	key, ok := c.anyLock()
 	if !ok {
 		return nil
 	}
-	if c.limitsFor != a.Heartbeat {
-		c.limitsFor = a.Heartbeat
-		c.repair(ctx, errInDoubt, nil) // which sets the limits anew
-	}
+	c.setLimits(ctx, max(c.slowest(), a.Heartbeat))
 	return c.check(ctx, a, key)
 }
 

@@ -78,10 +78,10 @@ func (p *pool) join(locks []lock.Lock) (found *conn) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	for _, c := range p.conns {
-		if !c.shared || c.users == 0 {
+		if !c.shared || c.users == 0 || c.stalled() {
 			continue
 		}
-		if held := c.locks[locks[0].Key]; held == nil || !p.compatible(held.Lock, locks[0]) {
+		if held := c.locks[folded(locks[0].Key)]; held == nil || !p.compatible(held.Lock, locks[0]) {
 			found = c
 			break
 		} else if found == nil || p.covers(held.Lock, locks[0]) {
@@ -94,12 +94,13 @@ func (p *pool) join(locks []lock.Lock) (found *conn) {
 	return found
 }
 
+// compatible reports whether the server might grant both locks, which have one folded key.
 func (p *pool) compatible(a, b lock.Lock) bool {
-	return p.server.Effective(a.Mode).Compatible(p.server.Effective(b.Mode))
+	return a.Key != b.Key || p.server.Effective(a.Mode).Compatible(p.server.Effective(b.Mode))
 }
 
 func (p *pool) covers(held, wanted lock.Lock) bool {
-	return p.server.Effective(held.Mode).Covers(p.server.Effective(wanted.Mode))
+	return held.Key == wanted.Key && p.server.Effective(held.Mode).Covers(p.server.Effective(wanted.Mode))
 }
 
 // reserveForWait returns a conn that is not connected yet, or nil. Waits never use up the quota,

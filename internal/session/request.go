@@ -127,7 +127,8 @@ func (r *request) try(locks []lock.Lock) (engine.Answer, error) {
 
 var noConnection = engine.Answer{Code: engine.TimedOut, Cause: acquire.ErrNoConnection}
 
-// tryOn asks for another connection if c has died, unless this request was the first to use it.
+// tryOn asks for another connection if c has died, unless this request was the first to use it and
+// c was not closed by another that gave up.
 func (r *request) tryOn(c *conn, opened bool, a *acquire.Attempt, locks []lock.Lock) (_ engine.Answer, tryAnother bool, _ error) {
 	defer c.leave(a)
 	if answer, err := r.probe(c, a, locks); err != nil || !answer.Granted() || r.granted != nil {
@@ -152,7 +153,8 @@ func (r *request) tryOn(c *conn, opened bool, a *acquire.Attempt, locks []lock.L
 	case !inTime || err == nil && !sent:
 		return engine.Answer{}, false, a.Failure(ctx, acquire.StageServer, err)
 	case err != nil:
-		return engine.Answer{}, c.ctx.Err() != nil && (!opened || !sent), a.Failure(ctx, acquire.StageServer, err)
+		cause := context.Cause(c.ctx)
+		return engine.Answer{}, cause != nil && (!opened || !sent || errors.Is(cause, errNoAnswer)), a.Failure(ctx, acquire.StageServer, err)
 	}
 	r.granted = h
 	return answer, false, nil
@@ -206,9 +208,9 @@ func (r *request) askApart(c *conn, locks []lock.Lock, mayMove bool) (answer eng
 	defer cancel()
 	if answer, err = c.ask(ctx, r, a, locks); err == nil && answer.Granted() {
 		if !c.mayKeep(!mayMove) {
-			_, err = c.server.ReleaseSession(ctx, c.on(a), locks[0])
+			_, err = c.server.ReleaseSession(ctx, c.on(a), answer.Taken[0])
 		} else {
-			r.granted, err = c.attach(r, a, locks[0])
+			r.granted, err = c.attach(r, a, answer.Taken[0])
 		}
 	}
 	if err != nil {

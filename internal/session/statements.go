@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"slices"
+	"time"
 
 	"gorm.io/gorm"
 	"gorm.io/gorm/logger"
@@ -21,11 +22,19 @@ var errNotThisSession = errors.New("the session that answered does not hold it")
 const maxFailures = 5
 
 func (c *conn) ask(ctx context.Context, r *request, a *acquire.Attempt, locks []lock.Lock) (engine.Answer, error) {
-	asked := c.limitsFor > 0
-	if !asked {
-		c.limitsFor = a.Heartbeat
+	request := engine.Request{Locks: locks, Joined: c.limitsFor > 0}
+	if a.Heartbeat > c.limitsFor {
+		c.limitsFor, request.Heartbeat = a.Heartbeat, a.Heartbeat
 	}
-	return r.holder.Ask(ctx, a, c.on(a), engine.Request{Locks: locks, Joined: asked, Heartbeat: c.limitsFor})
+	return r.holder.Ask(ctx, a, c.on(a), request)
+}
+
+// setLimits fits the server's limits to a heartbeat, on a connection that holds a lock.
+func (c *conn) setLimits(ctx context.Context, heartbeat time.Duration) {
+	if c.limitsFor != heartbeat {
+		c.limitsFor = heartbeat
+		c.repair(ctx, errInDoubt, nil)
+	}
 }
 
 // take asks for the first free one of the candidates. It never asks for a name that the connection
@@ -58,6 +67,7 @@ func (c *conn) takeAgain(ctx context.Context, r *request, a *acquire.Attempt, l 
 	case !c.covers(held.Lock, l):
 		return noConnection, nil, nil
 	}
+	c.setLimits(ctx, max(c.limitsFor, a.Heartbeat))
 	if err := c.check(ctx, a, l.Key); err != nil {
 		return engine.Answer{}, nil, err
 	}
@@ -68,15 +78,15 @@ func (c *conn) takeAgain(ctx context.Context, r *request, a *acquire.Attempt, l 
 func (c *conn) held(key lock.Key) *heldLock {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	return c.locks[key]
+	return c.locks[folded(key)]
 }
 
 // release undoes one attach. It fails unless the server confirms that the lock was still held.
 func (c *conn) release(ctx context.Context, a *acquire.Attempt, key lock.Key) (err error) {
 	c.mu.Lock()
-	held := c.locks[key]
+	held := c.locks[folded(key)]
 	if held.handles--; held.handles == 0 {
-		delete(c.locks, key)
+		delete(c.locks, folded(key))
 	}
 	c.mu.Unlock()
 	if held.handles > 0 {
@@ -161,8 +171,8 @@ func (c *conn) repair(ctx context.Context, cause error, drop []lock.Lock) bool {
 func (c *conn) anyLock() (lock.Key, bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	for key := range c.locks {
-		return key, true
+	for _, held := range c.locks {
+		return held.Key, true
 	}
 	return lock.Key{}, false
 }
