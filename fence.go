@@ -10,15 +10,16 @@ import (
 	"github.com/gorm-applock/applock/internal/txn"
 )
 
-// Fence ties the transaction tx to the session locks of its context, which must come from
-// [WithSessionLock], [Lead] or a [Handle]. After it returns nil, nobody else is given one of those
-// session locks until tx has ended, even if the lock is lost meanwhile. Call it first in tx.
+// Fence keeps a holder that has lost its session lock from committing while the next holder works.
+// Call it first in the transaction tx, whose context must come from [WithSessionLock], [Lead] or a
+// [Handle]. After it returns nil, nobody else gets a session lock of that context until tx has
+// ended, even if the lock is lost meanwhile.
 //
 // If a lock is already lost, it rolls tx back and returns [ErrLockLost]. If the context has no
 // session lock, it returns [ErrNotHeld].
 //
-// Only successors that take the name as a session lock, with a release of applock that has Fence,
-// wait for tx. On MySQL the fenced transactions of one lock run one at a time.
+// The next holder waits for tx only if it takes the name as a session lock, with a version of
+// applock that has Fence. On MySQL the fenced transactions of one lock run one at a time.
 func Fence(tx *gorm.DB) error {
 	c, err := newCall(tx, nil, nil)
 	switch {
@@ -34,5 +35,6 @@ func Fence(tx *gorm.DB) error {
 	return txn.Fence(c.Attempt)
 }
 
-// Fence ties the open transaction to the session locks of its context. See [Fence].
+// Fence makes the next holder of the context's session locks wait until the open transaction has
+// ended, or returns [ErrLockLost]. See [Fence].
 func (db *DB) Fence() error { return Fence(db.gormDB) }

@@ -7,14 +7,16 @@ import (
 	"gorm.io/gorm"
 )
 
-// Handle is a session lock that lasts until its Release. It is safe for concurrent use.
+// Handle is a session lock from [LockSession] or [TryLockSession], which lasts until its Release.
+// It is safe for concurrent use.
 type Handle struct {
 	ctx     context.Context
 	release func() error
 }
 
-// LockSession takes a session lock, as [WithSessionLock] does, that outlives the calling function.
-// db's context bounds only the acquisition. The caller must call [Handle.Release].
+// LockSession waits for the lock on resource, and holds it outside any transaction until the caller
+// calls [Handle.Release]. db's context limits only the wait. For a lock that ends with a function,
+// use [WithSessionLock]. SQLite has no session locks.
 //
 // Handles share connections, so a process can hold thousands. A lost connection ends all its handles.
 func LockSession(db *gorm.DB, resource string, opts ...Option) (*Handle, error) {
@@ -25,8 +27,8 @@ func LockSession(db *gorm.DB, resource string, opts ...Option) (*Handle, error) 
 	return c.lockSession()
 }
 
-// TryLockSession is [LockSession] for a name that may be somebody else's, in which case it returns
-// (nil, false, nil). It does not wait, unless opts has a [Timeout].
+// TryLockSession takes a session lock as [LockSession] does, but returns (nil, false, nil) if
+// somebody else holds resource. It does not wait, unless opts has a [Timeout].
 func TryLockSession(db *gorm.DB, resource string, opts ...Option) (*Handle, bool, error) {
 	c, err := newSessionCall(db, resource, true, withoutWait(opts))
 	if err != nil {

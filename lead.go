@@ -12,9 +12,9 @@ import (
 // waits for fn to return, and then waits for the name again. Use [Fence] in fn's transactions.
 //
 // Lead returns fn's result when fn returns without a loss, and [ErrCanceled] when db's context ends
-// while it is not the leader. It outlasts an unreachable or read-only database, with a back-off of
-// up to a second and an [EventRetry] for each failure. Only an error in the call itself, or a closed
-// pool, ends it early. [Timeout] and [Retry] have no effect; [Slots] elects that many leaders.
+// while it is not the leader. While the database is unreachable or read-only it keeps trying, with
+// pauses of up to a second and an [EventRetry] for each failure. An invalid or unsupported call, or
+// a closed pool, is an error. [Timeout] and [Retry] have no effect; [Slots] elects that many leaders.
 func Lead(db *gorm.DB, resource string, fn func(ctx context.Context) error, opts ...Option) error {
 	c, err := newSessionCall(db, resource, fn != nil, opts)
 	switch {

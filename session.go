@@ -16,9 +16,9 @@ import (
 // the call returns that error even if fn returns nil. fn's writes run on other connections:
 // pass ctx to them, and call [Fence] in those that must not commit after a loss.
 //
-// Session locks share a few connections, and always leave one of the pool for their work.
-// Requesting a name that ctx already holds fails at once with [ErrDeadlock]. SQLite has no
-// session locks.
+// Session locks share a few connections, so a lost connection ends several locks. They always
+// leave one connection of the pool for other work. Requesting a name that ctx already holds fails
+// at once with [ErrDeadlock]. SQLite has no session locks.
 func WithSessionLock(db *gorm.DB, resource string, fn func(ctx context.Context) error, opts ...Option) error {
 	c, err := newSessionCall(db, resource, fn != nil, opts)
 	if err != nil {
