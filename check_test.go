@@ -41,3 +41,12 @@ func TestCheckPassesOnSmallPools(t *testing.T) {
 		}
 	})
 }
+
+func TestCheckDoesNotTakeSilenceForARefusal(t *testing.T) {
+	each(t, func(w *world) {
+		require.NoError(w, w.db.Exec("CREATE SEQUENCE calls; CREATE FUNCTION public.pg_try_advisory_xact_lock(bigint) RETURNS boolean LANGUAGE plpgsql AS "+
+			"$$ BEGIN IF nextval('calls') = 2 THEN PERFORM pg_sleep(60); END IF; RETURN true; END $$").Error)
+		w.DSN += "&search_path=public,pg_catalog"
+		assert.ErrorContains(w, applock.Check(w.pool()), "did not answer")
+	}, testdb.Postgres)
+}

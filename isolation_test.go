@@ -10,6 +10,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"gorm.io/gorm"
+	"gorm.io/gorm/logger"
 
 	"github.com/gorm-applock/applock"
 	"github.com/gorm-applock/applock/internal/testdb"
@@ -128,15 +129,21 @@ func TestRefusalAtRepeatableReadLeavesNoLock(t *testing.T) {
 	})
 }
 
+// allowShadowing lets functions in the schema public take the place of the server's own.
+func (w *world) allowShadowing() (admin *gorm.DB) {
+	admin = w.Open(w)
+	require.NoError(w, admin.Exec("CREATE SEQUENCE calls").Error)
+	require.NoError(w, admin.Exec("ALTER DATABASE "+admin.Migrator().CurrentDatabase()+" SET search_path = public, pg_catalog").Error)
+	require.NoError(w, admin.Exec("SELECT pg_terminate_backend(pid, 60000) FROM pg_stat_activity WHERE datname = current_database() AND pid <> pg_backend_pid()").Error)
+	w.db, w.rival = w.pool(), w.pool()
+	return admin
+}
+
 // Each function that the restart calls is shadowed by one that does its work and then fails or
 // waits, as the request does when it is interrupted there.
 func TestInterruptionAtEachStepOfRepeatableReadLeavesNoLock(t *testing.T) {
 	onPostgres(t, func(w *world) {
-		admin := w.Open(w)
-		require.NoError(w, admin.Exec("CREATE SEQUENCE calls").Error)
-		require.NoError(w, admin.Exec("ALTER DATABASE "+admin.Migrator().CurrentDatabase()+" SET search_path = public, pg_catalog").Error)
-		require.NoError(w, admin.Exec("SELECT pg_terminate_backend(pid, 60000) FROM pg_stat_activity WHERE datname = current_database() AND pid <> pg_backend_pid()").Error)
-		w.db, w.rival = w.pool(), w.pool()
+		admin := w.allowShadowing()
 		for _, function := range []string{"pg_try_advisory_xact_lock", "pg_advisory_lock", "pg_advisory_xact_lock", "pg_advisory_unlock"} {
 			for _, interruption := range []string{"RAISE query_canceled", "RAISE out_of_memory", "PERFORM pg_catalog.pg_advisory_xact_lock(-434184930257367911)"} {
 				release := w.hold(w.rival, "invoice:481")
@@ -169,5 +176,59 @@ func TestCallersTransactionAtRepeatableReadIsRefused(t *testing.T) {
 		assert.NoError(w, applock.WithAppLock(tx, "a", func(tx *gorm.DB) error {
 			return applock.Acquire(tx, []string{"b", "c"})
 		}, applock.AllowStaleSnapshot()))
+	}, testdb.Postgres)
+}
+
+func TestFailedCleanUpOfRepeatableReadLeavesNoLock(t *testing.T) {
+	onPostgres(t, func(w *world) {
+		admin := w.allowShadowing()
+		// The first call is the request's, the second the clean-up's.
+		for _, second := range []string{"RAISE query_canceled", "RAISE out_of_memory"} {
+			require.NoError(w, admin.Exec("ALTER SEQUENCE calls RESTART; CREATE OR REPLACE FUNCTION public.pg_advisory_unlock(key bigint) RETURNS boolean LANGUAGE plpgsql AS $$ BEGIN "+
+				"CASE nextval('calls') WHEN 1 THEN RAISE out_of_memory; WHEN 2 THEN "+second+"; ELSE RETURN pg_catalog.pg_advisory_unlock(key); END CASE; END $$").Error)
+			assert.Error(w, applock.WithAppLock(w.db, "a", w.mustNotRun, repeatableRead))
+			w.await("no lock after "+second, func() bool { return w.advisoryLocks() == 0 })
+		}
+	})
+}
+
+// panicsAt is a logger that panics at the statements that contain a text.
+type panicsAt struct {
+	logger.Interface
+	text string
+}
+
+func (l panicsAt) Trace(_ context.Context, _ time.Time, statement func() (string, int64), _ error) {
+	if text, _ := statement(); strings.Contains(text, l.text) {
+		panic(errBoom)
+	}
+}
+
+func TestLoggerThatPanicsAtAFailedRestartLeavesNoLock(t *testing.T) {
+	onPostgres(t, func(w *world) {
+		require.NoError(w, w.allowShadowing().Exec("CREATE FUNCTION public.pg_advisory_xact_lock(key bigint) RETURNS boolean LANGUAGE plpgsql AS $$ BEGIN RAISE out_of_memory; END $$").Error)
+		db := w.configured(&gorm.Config{Logger: panicsAt{logger.Discard, "COMMIT AND CHAIN"}})
+		assert.PanicsWithValue(w, errBoom, func() { _ = applock.WithAppLock(db, "a", w.mustNotRun, repeatableRead) })
+		w.await("no lock", func() bool { return w.advisoryLocks() == 0 })
+	})
+}
+
+func TestAllowStaleSnapshotKeepsTheFirstTransaction(t *testing.T) {
+	each(t, func(w *world) {
+		db := w.configured(&gorm.Config{Logger: panicsAt{logger.Discard, "COMMIT AND CHAIN"}}, repeatableRead, applock.AllowStaleSnapshot())
+		assert.NotPanics(w, func() {
+			assert.NoError(w, applock.WithAppLock(db, "a", nothing))
+			assert.NoError(w, applock.WithAppLock(db, "a", nothing, applock.Slots(2)))
+		})
+	}, testdb.Postgres)
+}
+
+func TestNameFromTheStartIsNotGrantedAgainAfterAFailure(t *testing.T) {
+	each(t, func(w *world) {
+		assert.Error(w, applock.WithAppLock(w.db.Session(&gorm.Session{DisableNestedTransaction: true}), "a", func(tx *gorm.DB) error {
+			require.Error(w, tx.Exec("SELECT 1 / 0").Error)
+			w.hold(w.rival, "a") // the failure has freed it
+			return applock.WithAppLock(tx, "a", w.mustNotRun)
+		}))
 	}, testdb.Postgres)
 }

@@ -112,10 +112,9 @@ func Isolation(level sql.IsolationLevel) Option {
 	return setting(func(c *config) { c.Isolation = level })
 }
 
-// AllowStaleSnapshot lets a repeatable-read or serializable transaction that is already open
-// take a new name on PostgreSQL, where it may then miss what the previous holder committed.
-// Without it such a request is [ErrStaleSnapshot]. The names that the plugin takes as it begins
-// a transaction are safe at every level.
+// AllowStaleSnapshot lets a repeatable-read or serializable transaction on PostgreSQL miss what
+// the previous holder committed. Without it, a new name in a transaction that is already open is
+// [ErrStaleSnapshot], and a transaction that the plugin begins takes its snapshot after the grant.
 func AllowStaleSnapshot() Option { return setting(func(c *config) { c.AllowStale = true }) }
 
 // StrictOrder refuses, with [ErrLockOrder], the requests that can deadlock: an upgrade,

@@ -96,7 +96,7 @@ func (h *Holder) admitCandidates(a *Attempt, try func([]lock.Lock) (engine.Answe
 // Ask sends r, which has all or some of the attempt's locks or candidates, to the server. A
 // refusal's index is into the attempt's locks. An error is the engine's, for [Attempt.Failure].
 func (h *Holder) Ask(ctx context.Context, a *Attempt, c engine.Conn, r engine.Request) (engine.Answer, error) {
-	r.Owner, r.AllowStale, r.Wait = a.Owner, a.AllowStale, a.ServerWait()
+	r.Owner, r.AllowStale, r.Wait = a.Owner, r.AllowStale || a.AllowStale, a.ServerWait()
 	r.Announce, a.asker = a.Announce, h
 	c.Shown = cmp.Or(c.Shown, &h.shown)
 	if a.Picks() {

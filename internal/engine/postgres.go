@@ -118,7 +118,7 @@ func (p *postgres) Acquire(ctx context.Context, c Conn, r Request) (Answer, erro
 		acquire = p.lockSession
 	case r.Limit > 0:
 		acquire = p.lockFree
-	case r.Unused:
+	case r.Unused && !r.AllowStale:
 		acquire = p.lockFirst
 	}
 	answer, err := acquire(ctx, c, r)

@@ -51,7 +51,7 @@ func (p *postgres) lockFree(ctx context.Context, c Conn, r Request) (Answer, err
 		return onReplica, nil
 	case snapshotIsFixed && !r.Unused && !r.AllowStale:
 		return pgAnswer(pgStale)
-	case snapshotIsFixed && r.Unused && len(taken) > 0:
+	case snapshotIsFixed && !r.AllowStale && len(taken) > 0:
 		// The last holder may have committed between this statement's snapshot and its try.
 		r.Locks = taken
 		if answer, _, err := p.lockAndRestart(ctx, c, r); err != nil || !answer.Granted() {

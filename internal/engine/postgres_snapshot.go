@@ -13,7 +13,6 @@ import (
 // lockFirst takes the first locks of a transaction that the plugin has just begun, so that its
 // snapshot comes after the grant at any level.
 func (p *postgres) lockFirst(ctx context.Context, c Conn, r Request) (Answer, error) {
-	r.AllowStale = false
 	byDefault := r.Isolation == sql.LevelDefault
 	if r.Isolation < sql.LevelRepeatableRead && (!byDefault || !p.snapshotByDefault.Load()) {
 		answer, err := p.lockTransaction(ctx, c, r)
@@ -41,23 +40,37 @@ func (p *postgres) lockAndRestart(ctx context.Context, c Conn, r Request) (_ Ans
 	// The answer's index, which a grant does not use, says whether the level fixes the snapshot.
 	const selectAnswer = "SELECT generate_series(1, " + pgLastAnswer + " + 8 * (" + granted + " AND " + pgSnapshotIsFixed + ")::int)"
 	r.AllowStale = true
+	answered := false
+	defer func() {
+		if !answered { // the logger panicked
+			pgUnlockAfterFailure(ctx, c, forEach("pg_advisory_unlock", "true"))
+		}
+	}()
 	code, err := c.Exec(ctx, pgAnnounce(c, r)+p.lockBlock(r, false)+forEach("pg_advisory_lock", granted)+"COMMIT AND CHAIN; "+pgAnnounce(c, r)+
 		forEach("pg_advisory_xact_lock", granted)+forEach("pg_advisory_unlock", granted)+selectAnswer)
-	if err == nil {
+	if answered = true; err == nil {
 		answer, err := pgAnswer(code)
 		return answer, code > pgAnswers, err
 	}
-	// A rollback would leave the session locks, and hand them to a pooler's next client. If this
-	// fails too the connection is gone, and a pooler closes a session that is in a transaction.
-	cleanup, cancel := context.WithTimeout(context.WithoutCancel(ctx), 5*time.Second)
-	defer cancel()
-	for {
-		_, unlockErr := c.Exec(cleanup, "ROLLBACK AND CHAIN; SET LOCAL statement_timeout = 0; "+forEach("pg_advisory_unlock", "true"))
-		if unlockErr == nil {
-			answer, err := pgFailure(r, err)
-			return answer, false, err
-		} else if sqlState(unlockErr) != pgQueryCanceled {
-			return Answer{}, false, err
-		}
+	if !pgUnlockAfterFailure(ctx, c, forEach("pg_advisory_unlock", "true")) {
+		return Answer{}, false, err
 	}
+	answer, err := pgFailure(r, err)
+	return answer, false, err
+}
+
+// pgUnlockAfterFailure runs unlock in a new transaction, or else ends the session. A rollback alone
+// would leave the session locks, and hand them to a pooler's next client.
+func pgUnlockAfterFailure(ctx context.Context, c Conn, unlock string) (unlocked bool) {
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), 5*time.Second)
+	defer cancel()
+	const restart = "ROLLBACK AND CHAIN; SET LOCAL statement_timeout = 0; "
+	_, err := c.Exec(ctx, restart+unlock)
+	for sqlState(err) == pgQueryCanceled { // a cancellation that was meant for the request
+		_, err = c.Exec(ctx, restart+unlock)
+	}
+	if err != nil {
+		_, _ = c.Exec(ctx, restart+"SELECT pg_terminate_backend(pg_backend_pid())")
+	}
+	return err == nil
 }

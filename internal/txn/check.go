@@ -42,7 +42,7 @@ func checkRefused(a acquire.Attempt) error {
 	if err == nil {
 		rival.Rollback()
 		return errNoExclusion
-	} else if errors.Is(err, lock.ErrTimeout) {
+	} else if a.Busy { // other timeouts say nothing about the name
 		return nil
 	}
 	return err

@@ -80,7 +80,11 @@ func (t *Transaction) sendJoined(a *acquire.Attempt, candidates []lock.Lock) (en
 	r := engine.Request{Locks: candidates, Joined: true}
 	if candidates == nil {
 		added, _, _ := t.Compare(a.Locks)
-		r.Locks = a.Engine.Needed(lock.Missing(a.Locks, t.initial), added)
+		wanted := lock.Missing(a.Locks, t.initial)
+		if len(wanted) == 0 { // a failed statement may have ended the transaction, which only the server knows
+			wanted, r.AllowStale = a.Locks, true
+		}
+		r.Locks = a.Engine.Needed(wanted, added)
 	}
 	answer, err := t.send(ctx, a, r)
 	if err != nil {
