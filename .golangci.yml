@@ -71,6 +71,7 @@ linters:
             - github.com/gorm-applock/applock/internal/queue
             - github.com/gorm-applock/applock/internal/engine
             - github.com/gorm-applock/applock/internal/gormx
+            - github.com/gorm-applock/applock/internal/connector
             - github.com/gorm-applock/applock/internal/lock
         write:
           list-mode: strict
@@ -85,6 +86,7 @@ linters:
             - github.com/gorm-applock/applock/internal/queue
             - github.com/gorm-applock/applock/internal/engine
             - github.com/gorm-applock/applock/internal/gormx
+            - github.com/gorm-applock/applock/internal/connector
             - github.com/gorm-applock/applock/internal/lock
         model:
           list-mode: strict
@@ -98,6 +100,7 @@ linters:
             - github.com/gorm-applock/applock/internal/queue
             - github.com/gorm-applock/applock/internal/engine
             - github.com/gorm-applock/applock/internal/gormx
+            - github.com/gorm-applock/applock/internal/connector
             - github.com/gorm-applock/applock/internal/lock
         txn:
           list-mode: strict
@@ -110,6 +113,7 @@ linters:
             - github.com/gorm-applock/applock/internal/queue
             - github.com/gorm-applock/applock/internal/engine
             - github.com/gorm-applock/applock/internal/gormx
+            - github.com/gorm-applock/applock/internal/connector
             - github.com/gorm-applock/applock/internal/lock
         session:
           list-mode: strict
@@ -121,6 +125,7 @@ linters:
             - github.com/gorm-applock/applock/internal/queue
             - github.com/gorm-applock/applock/internal/engine
             - github.com/gorm-applock/applock/internal/gormx
+            - github.com/gorm-applock/applock/internal/connector
             - github.com/gorm-applock/applock/internal/lock
         acquire:
           list-mode: strict
@@ -131,6 +136,7 @@ linters:
             - github.com/gorm-applock/applock/internal/queue
             - github.com/gorm-applock/applock/internal/engine
             - github.com/gorm-applock/applock/internal/gormx
+            - github.com/gorm-applock/applock/internal/connector
             - github.com/gorm-applock/applock/internal/lock
         queue:
           list-mode: strict
@@ -148,6 +154,7 @@ linters:
             - gorm.io/gorm
             - github.com/gorm-applock/applock/internal/engine
             - github.com/gorm-applock/applock/internal/gormx
+            - github.com/gorm-applock/applock/internal/connector
             - github.com/gorm-applock/applock/internal/lock
         gormx:
           list-mode: strict
@@ -155,7 +162,12 @@ linters:
           allow:
             - $gostd
             - gorm.io/gorm
+            - github.com/gorm-applock/applock/internal/connector
             - github.com/gorm-applock/applock/internal/lock
+        connector:
+          list-mode: strict
+          files: ["${base-path}/internal/connector/**", "!$test"]
+          allow: [$gostd]
         lock:
           list-mode: strict
           files: ["${base-path}/internal/lock/**", "!$test"]

@@ -19,9 +19,14 @@ import (
 // A rollback drops them, as does [ErrCommitUnknown]. A rollback to a savepoint, as after a
 // failed nested call or nested Transaction, drops those added since.
 //
-// tx is that of a locked call or of a write's hook. If the plugin cannot see the commit, as in
-// a plain db.Transaction on any engine but MySQL, AfterCommit returns [ErrUnsupported]. Outside
-// a transaction it returns [ErrNoTransaction]. After an error, or under DryRun, fn never runs.
+// tx is that of a locked call or of a write's hook. The plugin sees the commit of a plain
+// db.Transaction or db.Begin only on MySQL or with [Connector]; otherwise AfterCommit returns
+// [ErrUnsupported]. Outside a transaction it returns [ErrNoTransaction]. After an error, or under
+// DryRun, fn never runs.
+//
+// In such a transaction [Connector] sees the commit while database/sql still holds the connection.
+// There the functions run on another goroutine, and a panic goes to GORM's logger. Commit waits
+// for them for up to five seconds, or until somebody waits for a connection of the pool.
 func AfterCommit(tx *gorm.DB, fn func()) error {
 	p, err := pluginOf(tx)
 	switch {

@@ -60,7 +60,7 @@ func seenTransactions(w *world, db *gorm.DB) map[string]func(fn func(*gorm.DB) e
 			return err
 		},
 	}
-	if w.Engine == testdb.MySQL {
+	if w.Engine == testdb.MySQL && w.Wrap == nil {
 		ways["Transaction"] = func(fn func(*gorm.DB) error) error { return db.Transaction(fn) }
 	}
 	return ways
@@ -159,23 +159,28 @@ func TestAfterCommitIsDroppedByAnUnknownCommit(t *testing.T) {
 	}, servers...)
 }
 
+// provokeRollback runs a statement with which the server fails the whole transaction.
+func (w *world) provokeRollback(tx *gorm.DB) {
+	statement := "INSERT OR ROLLBACK INTO counters VALUES (1, 0)"
+	switch w.Engine {
+	case testdb.MySQL:
+		if !w.MariaDB {
+			w.Skip("only MariaDB has compound statements")
+		}
+		statement = "BEGIN NOT ATOMIC ROLLBACK; SIGNAL SQLSTATE '40001' SET MYSQL_ERRNO = 1213; END"
+	case testdb.Postgres:
+		statement = "SELECT 1 / 0"
+	}
+	assert.Error(w, tx.Exec(statement).Error)
+}
+
 // The server answers COMMIT with success when it has already rolled back.
 func TestAfterCommitIsDroppedByTheServersRollback(t *testing.T) {
 	eachSeenTransaction(t, func(w *world, run func(func(*gorm.DB) error) error) {
 		var log commitLog
 		require.Error(w, run(func(tx *gorm.DB) error {
 			log.add(w, tx, "dropped")
-			statement := "INSERT OR ROLLBACK INTO counters VALUES (1, 0)"
-			switch w.Engine {
-			case testdb.MySQL:
-				if !w.MariaDB {
-					w.Skip("only MariaDB has compound statements")
-				}
-				statement = "BEGIN NOT ATOMIC ROLLBACK; SIGNAL SQLSTATE '40001' SET MYSQL_ERRNO = 1213; END"
-			case testdb.Postgres:
-				statement = "SELECT 1 / 0"
-			}
-			assert.Error(w, tx.Exec(statement).Error)
+			w.provokeRollback(tx)
 			return nil
 		}))
 		require.Empty(w, log)
@@ -220,7 +225,7 @@ func TestAfterCommitRefuses(t *testing.T) {
 			return applock.AfterCommit(tx.Session(&gorm.Session{DryRun: true}), never)
 		}))
 		require.ErrorIs(w, applock.AfterCommit(ended, never), applock.ErrNoTransaction)
-		if w.Engine == testdb.MySQL {
+		if w.Engine == testdb.MySQL || w.Wrap != nil {
 			return
 		}
 		require.NoError(w, w.rival.Migrator().CreateTable(&hookedRow{}))

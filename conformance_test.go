@@ -34,6 +34,19 @@ func TestConformance(t *testing.T) {
 				t.Parallel()
 				test(newWorld(t, testdb.New(t, testdb.Postgres).Bounced(t)))
 			})
+			t.Run("connector", func(t *testing.T) { eachWithConnector(t, test) })
+			t.Run("connector-pgbouncer", func(t *testing.T) {
+				t.Parallel()
+				d := testdb.New(t, testdb.Postgres).Bounced(t)
+				d.Wrap = applock.Connector
+				test(newWorld(t, d))
+			})
+			t.Run("connector-prepared", func(t *testing.T) {
+				eachWithConnector(t, func(w *world) {
+					w.db = w.configured(&gorm.Config{PrepareStmt: true})
+					test(w)
+				})
+			})
 		})
 	}
 }

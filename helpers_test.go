@@ -56,6 +56,9 @@ type world struct {
 }
 
 func newWorld(t *testing.T, d *testdb.Database) *world {
+	if os.Getenv("APPLOCK_TEST_CONNECTOR") != "" {
+		d.Wrap = applock.Connector
+	}
 	w := &world{T: t, Database: d}
 	w.db, w.rival = w.pool(), w.pool()
 	return w
@@ -64,6 +67,15 @@ func newWorld(t *testing.T, d *testdb.Database) *world {
 func each(t *testing.T, test func(*world), only ...testdb.Engine) {
 	t.Parallel()
 	testdb.Each(t, func(t *testing.T, d *testdb.Database) { test(newWorld(t, d)) }, only...)
+}
+
+// eachWithConnector is each, with pools that were opened with Connector.
+func eachWithConnector(t *testing.T, test func(*world), only ...testdb.Engine) {
+	t.Parallel()
+	testdb.Each(t, func(t *testing.T, d *testdb.Database) {
+		d.Wrap = applock.Connector
+		test(newWorld(t, d))
+	}, only...)
 }
 
 // sub runs a subtest in the same world.

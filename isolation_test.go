@@ -87,7 +87,7 @@ func TestDefaultLevelOfRepeatableReadCostsNoFurtherRoundTrip(t *testing.T) {
 	each(t, func(w *world) {
 		w.createCounter()
 		w.createModels()
-		w.DSN += "&default_transaction_isolation=serializable"
+		w.DSN, w.Wrap = w.DSN+"&default_transaction_isolation=serializable", nil
 		w, proxy := w.proxied()
 		other := w.pool()
 		inParallel(4, func(worker int) {
@@ -134,7 +134,8 @@ func (w *world) allowShadowing() (admin *gorm.DB) {
 	admin = w.Open(w)
 	require.NoError(w, admin.Exec("CREATE SEQUENCE calls").Error)
 	require.NoError(w, admin.Exec("ALTER DATABASE "+admin.Migrator().CurrentDatabase()+" SET search_path = public, pg_catalog").Error)
-	require.NoError(w, admin.Exec("SELECT pg_terminate_backend(pid, 60000) FROM pg_stat_activity WHERE datname = current_database() AND pid <> pg_backend_pid()").Error)
+	require.NoError(w, admin.Exec("SET search_path = public, pg_catalog; "+
+		"SELECT pg_terminate_backend(pid, 60000) FROM pg_stat_activity WHERE datname = current_database() AND pid <> pg_backend_pid()").Error)
 	w.db, w.rival = w.pool(), w.pool()
 	return admin
 }

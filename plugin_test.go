@@ -105,9 +105,11 @@ func TestPinnedConnectionIsUsedAndKept(t *testing.T) {
 
 func TestMySQLRefusesATransactionWhoseEndItCannotSee(t *testing.T) {
 	each(t, func(w *world) {
-		raw, err := sqlDB(w, w.db).Begin()
+		w.Wrap = nil
+		db := w.pool()
+		raw, err := sqlDB(w, db).Begin()
 		require.NoError(w, err)
-		tx := w.db.WithContext(w.Context())
+		tx := db.WithContext(w.Context())
 		tx.Statement.ConnPool = raw
 		assert.ErrorIs(w, applock.Acquire(tx, []string{"a"}), applock.ErrUnsupported)
 		assert.NoError(w, raw.Rollback())

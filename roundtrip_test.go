@@ -26,6 +26,7 @@ func TestExtraRoundTrips(t *testing.T) {
 	each(t, func(w *world) {
 		w.createCounter()
 		w.createModels()
+		w.Wrap = nil
 		w, proxy := w.proxied()
 		bare := w.Open(w)
 		count := func(run func() error) int64 { return roundTrips(w, proxy, run) }

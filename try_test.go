@@ -126,6 +126,7 @@ func TestSilentServerIsNotABusyName(t *testing.T) {
 
 func TestUncontendedRequestIsOneRoundTrip(t *testing.T) {
 	each(t, func(w *world) {
+		w.Wrap = nil
 		w, proxy := w.proxied()
 		count := func(run func() error) int64 { return roundTrips(w, proxy, run) }
 		plain := count(func() error { return applock.WithAppLock(w.db, "job", nothing) })

@@ -37,14 +37,7 @@ func (*mysql) Savepoints() Savepoints {
 }
 
 func (*mysql) InTransaction(ctx context.Context, c Conn, after Fault) bool {
-	if after == Transient || after == Stale {
-		// Without autocommit a new transaction hides the end of the old one.
-		var autocommit bool
-		if err := c.row(ctx, "SELECT @@autocommit = 1", &autocommit); err != nil || !autocommit {
-			return false
-		}
-	}
-	return gormx.ProbeMySQL(ctx, c.Config.Dialector, c.Pool) == nil
+	return gormx.ProbeMySQL(ctx, c.Config.Dialector, c.Pool, after == Transient || after == Stale) == nil
 }
 
 func (*mysql) Effective(lock.Mode) lock.Mode { return lock.Exclusive }

@@ -32,6 +32,9 @@ func (*mysql) Classify(err error) Fault {
 	return Other
 }
 
+// MayRollBack reports whether err is one with which MySQL may roll a whole transaction back.
+func MayRollBack(err error) bool { return new(mysql).Classify(err) != Other }
+
 func (m *mysql) CommitRefused(err error) bool { return m.Classify(err) == Transient }
 
 // mysqlNumber reads the server's error number, for which the driver has a field

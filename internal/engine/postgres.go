@@ -142,7 +142,7 @@ func (*postgres) explainCancel(ctx context.Context, c Conn, r Request, at int, w
 }
 
 func (p *postgres) lockTransaction(ctx context.Context, c Conn, r Request) (Answer, error) {
-	if len(r.Locks) > 1 {
+	if len(r.Locks) > 1 || r.NoParameters && r.Announce {
 		return p.lockMany(ctx, c, r)
 	}
 	mayWait := r.Wait != 0 && !r.Locks[0].NoWait
@@ -163,6 +163,9 @@ func (p *postgres) lockOne(ctx context.Context, c Conn, r Request, wait bool) (A
 	if r.Announce {
 		query = strings.Replace(query, " OFFSET 0", ", "+pgSetAnnounced("$4::text")+" OFFSET 0", 1)
 		args = append(args, pgAnnouncements(append(keysOf(r.Locks), c.Shown.names...)))
+	}
+	if r.NoParameters { // none is the user's text
+		query, args = strings.NewReplacer("$1::bigint", fmt.Sprintf("'%d'::bigint", args[0]), "$2", "'"+timeout+"'", "$3", strconv.FormatBool(r.AllowStale)).Replace(query), nil
 	}
 	code, err := c.Exec(ctx, query, args...)
 	if err == nil {

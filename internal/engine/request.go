@@ -33,6 +33,8 @@ type Request struct {
 	Unused     bool
 	Isolation  sql.IsolationLevel
 	AllowStale bool
+	// NoParameters asks for a statement without any, which can share a message with BEGIN.
+	NoParameters bool
 	// Announce lets other processes read the names.
 	Announce bool
 	// Limit, if set, makes Locks candidates, all in one mode: up to Limit of those that are free

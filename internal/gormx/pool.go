@@ -10,6 +10,7 @@ import (
 
 	"gorm.io/gorm"
 
+	"github.com/gorm-applock/applock/internal/connector"
 	"github.com/gorm-applock/applock/internal/lock"
 )
 
@@ -56,7 +57,9 @@ func WrapDB(pool gorm.ConnPool, wrap func(*sql.DB) gorm.ConnPool) gorm.ConnPool 
 		return wrap(p)
 	case *gorm.PreparedStmtDB:
 		if db, ok := p.ConnPool.(*sql.DB); ok {
-			return &gorm.PreparedStmtDB{ConnPool: wrap(db), Mux: p.Mux, Stmts: p.Stmts}
+			if wrapped := wrap(db); wrapped != db {
+				return &gorm.PreparedStmtDB{ConnPool: wrapped, Mux: p.Mux, Stmts: p.Stmts}
+			}
 		}
 	}
 	return pool
@@ -73,6 +76,15 @@ func SQLDB(config *gorm.Config, pool gorm.ConnPool) (db *sql.DB) {
 		db, _ = (&gorm.DB{Config: config, Statement: &gorm.Statement{ConnPool: pool}}).DB()
 	}
 	return db
+}
+
+// ConnectorTx returns the connector's side of the transaction that pool is, or nil.
+func ConnectorTx(config *gorm.Config, pool gorm.ConnPool) *connector.Tx {
+	pool, _ = Unwrap(pool)
+	if tx, ok := pool.(gorm.Tx); ok {
+		return connector.TxOf(SQLDB(config, tx), tx)
+	}
+	return nil
 }
 
 // InTransaction reports whether db's statements run in a transaction.

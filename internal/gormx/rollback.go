@@ -21,11 +21,15 @@ var ErrEndedByServer = errors.New("the server has ended the transaction, by a ro
 var probing sync.Map
 
 // ProbeMySQL returns an error unless the server still has tx open. It reads no rows, since a
-// statement of another goroutine would break a connection that has rows open.
-func ProbeMySQL(ctx context.Context, dialector gorm.Dialector, tx gorm.ConnPool) (err error) {
-	if isMariaDB(dialector) {
-		_, err = tx.ExecContext(ctx, "SELECT EXP(710 - 710 * @@in_transaction)") // which overflows outside one
-	} else {
+// statement of another goroutine would break a connection that has rows open. suspect says that a
+// statement has failed in a way that may roll back.
+func ProbeMySQL(ctx context.Context, dialector gorm.Dialector, tx gorm.ConnPool, suspect bool) (err error) {
+	if suspect { // without autocommit a new transaction hides the end of the old one
+		_, err = tx.ExecContext(ctx, "SELECT EXP(710 - 710 * @@autocommit)") // which overflows for 0
+	}
+	if err == nil && isMariaDB(dialector) {
+		_, err = tx.ExecContext(ctx, "SELECT EXP(710 - 710 * @@in_transaction)")
+	} else if err == nil {
 		// Outside a transaction a savepoint is gone as soon as it is made. Two probes would release each other's.
 		done := make(chan struct{})
 		for other, busy := probing.LoadOrStore(tx, done); busy; other, busy = probing.LoadOrStore(tx, done) {
@@ -66,7 +70,8 @@ func RequireOpen(db *gorm.DB) error {
 	if refused := Guarded(pool, func() error {
 		switch db.Name() {
 		case "mysql":
-			err = ProbeMySQL(db.Statement.Context, db.Dialector, pool)
+			seen := ConnectorTx(db.Config, pool)
+			err = ProbeMySQL(db.Statement.Context, db.Dialector, pool, seen != nil && seen.Failures.Next(nil) != nil)
 		case "sqlite":
 			err = ProbeSQLite(db.Statement.Context, pool)
 		}

@@ -3,6 +3,7 @@ package testdb
 import (
 	"context"
 	"crypto/rand"
+	"database/sql/driver"
 	"fmt"
 	"io"
 	"log"
@@ -32,6 +33,8 @@ type Database struct {
 	DSN    string
 	// Babelfish and MariaDB say which server stands behind the engine.
 	Babelfish, MariaDB bool
+	// Wrap, if set, is applied to the driver's connector of each pool.
+	Wrap func(driver.Connector) driver.Connector
 
 	name    string
 	server  *server
@@ -108,10 +111,14 @@ func Dialector(e Engine, dsn string) gorm.Dialector {
 
 // Dialector opens the database.
 func (d *Database) Dialector() gorm.Dialector {
-	if d.Babelfish {
-		return babelfish{sqlserver.Open(d.DSN).(*sqlserver.Dialector)}
+	dialector := Dialector(d.Engine, d.DSN)
+	if d.Wrap != nil {
+		dialector = WrappedDialector(d.Engine, d.DSN, d.Wrap)
 	}
-	return Dialector(d.Engine, d.DSN)
+	if d.Babelfish {
+		return babelfish{dialector.(*sqlserver.Dialector)}
+	}
+	return dialector
 }
 
 // Open returns a new pool, with no plugin and by default no log, that lasts for the test.

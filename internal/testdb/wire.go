@@ -17,7 +17,7 @@ func withoutUnanswered(e Engine, data []byte) []byte {
 func isCommit(e Engine, request []byte) bool {
 	switch e {
 	case Postgres:
-		return bytes.EqualFold(request, []byte("Q\x00\x00\x00\x0bCOMMIT\x00"))
+		return bytes.EqualFold(request, []byte("Q\x00\x00\x00\x0bCOMMIT\x00")) || bytes.HasSuffix(request, []byte("SELECT; COMMIT\x00"))
 	case MySQL:
 		return bytes.EqualFold(request, []byte("\x07\x00\x00\x00\x03COMMIT"))
 	default:

@@ -9,12 +9,13 @@ import (
 	"sync"
 
 	"github.com/gorm-applock/applock/internal/acquire"
+	"github.com/gorm-applock/applock/internal/connector"
 	"github.com/gorm-applock/applock/internal/gormx"
 	"github.com/gorm-applock/applock/internal/lock"
 )
 
 var errUnseenCommit = fmt.Errorf("%w: the plugin cannot see this transaction's commit; "+
-	"begin it with WithAppLock instead of Transaction or Begin", lock.ErrUnsupported)
+	"begin it with WithAppLock instead of Transaction or Begin, or open the pool with applock.Connector", lock.ErrUnsupported)
 
 // AfterCommit has fn run once the caller's transaction has committed.
 func AfterCommit(a *acquire.Attempt, fn func()) error {
@@ -34,7 +35,7 @@ func AfterCommit(a *acquire.Attempt, fn func()) error {
 func seesEnd(a *acquire.Attempt) bool {
 	t := On(a.Joined)
 	_, watched := a.Joined.(*watchedTx)
-	return (t != nil && t.interrupt != nil) || watched || gormx.IsDefaultTransaction(a.Joined)
+	return (t != nil && t.interrupt != nil) || watched || gormx.IsDefaultTransaction(a.Joined) || connector.TxOf(a.DB, a.Joined) != nil
 }
 
 // HasAfterCommit reports whether any function waits for t's commit.

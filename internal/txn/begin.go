@@ -8,6 +8,7 @@ import (
 	"gorm.io/gorm"
 
 	"github.com/gorm-applock/applock/internal/acquire"
+	"github.com/gorm-applock/applock/internal/connector"
 	"github.com/gorm-applock/applock/internal/engine"
 	"github.com/gorm-applock/applock/internal/gormx"
 	"github.com/gorm-applock/applock/internal/lock"
@@ -49,12 +50,12 @@ func (t *Transaction) try(a *acquire.Attempt, locks []lock.Lock) (begun engine.A
 	}
 	ctx, cancel := a.ServerContext()
 	defer cancel()
-	if begun, err = t.sendBegin(ctx, a, beginner); err != nil || !begun.Granted() {
+	r := engine.Request{Locks: locks, Unused: t.conn != nil, Isolation: a.Isolation} // another plugin's wrapper may send more than BEGIN
+	if begun, err = t.sendBegin(ctx, a, beginner, &r.NoParameters); err != nil || !begun.Granted() {
 		return begun, err
 	}
 	gormx.Attach(t.tx, t)
-	// Another plugin's wrapper may have sent more than BEGIN.
-	answer, err := t.send(ctx, a, engine.Request{Locks: locks, Unused: t.conn != nil, Isolation: a.Isolation})
+	answer, err := t.send(ctx, a, r)
 	if answer.Code == engine.Granted {
 		answer.Code = begun.Code // which may have waited
 	}
@@ -63,9 +64,13 @@ func (t *Transaction) try(a *acquire.Attempt, locks []lock.Lock) (begun engine.A
 
 // sendBegin starts the transaction. database/sql rolls back as soon as BeginTx's context ends,
 // which would free the locks under fn, so that context follows ctx only until BEGIN is answered.
-func (t *Transaction) sendBegin(ctx context.Context, a *acquire.Attempt, beginner gorm.ConnPool) (answer engine.Answer, err error) {
+// A connector may hold BEGIN back for the lock statement, and then sets deferred.
+func (t *Transaction) sendBegin(ctx context.Context, a *acquire.Attempt, beginner gorm.ConnPool, deferred *bool) (answer engine.Answer, err error) {
 	var txCtx context.Context
 	txCtx, t.interrupt = context.WithCancel(context.WithoutCancel(a.Ctx))
+	if len(a.Locks) > 0 {
+		txCtx = connector.DeferBegin(txCtx, deferred)
+	}
 	detach := context.AfterFunc(ctx, t.interrupt)
 	begin := func() (err error) {
 		t.tx, err = gormx.Begin(txCtx, beginner, &sql.TxOptions{Isolation: a.Isolation})
@@ -90,5 +95,5 @@ func (t *Transaction) undoTry(inDoubt bool) {
 
 func errUnseenEnd(source gorm.ConnPool) error {
 	return fmt.Errorf("%w: this engine's locks must be released after the commit, which the plugin cannot see on a %T; "+
-		"begin the transaction from a *gorm.DB made after the plugin was registered, and register it before dbresolver", lock.ErrUnsupported, source)
+		"begin the transaction from a *gorm.DB made after the plugin was registered, and register it before dbresolver, or open the pool with applock.Connector", lock.ErrUnsupported, source)
 }

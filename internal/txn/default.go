@@ -21,6 +21,7 @@ func WatchDefaultCommit(commit gormx.Callback) gormx.Callback {
 		if db.Error == nil {
 			_ = db.AddError(t.verifyBeforeCallersCommit())
 		}
+		t.endFollows.Store(true)
 		commit(db)
 		t.ended(db.Error == nil, db.Error)
 	}

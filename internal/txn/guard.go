@@ -26,7 +26,7 @@ var (
 // Guard wraps a callback that sends SQL. It keeps the statement out of a transaction that cannot
 // commit, and off a connection on which the plugin is reading rows, and notes how it went.
 func Guard(e engine.Engine, next gormx.Callback) gormx.Callback {
-	rollsBackUnseen := engine.Is[engine.RollbackProber](e)
+	rollsBackUnseen, watches := engine.Is[engine.RollbackProber](e), engine.Is[engine.LateReleaser](e)
 	return func(db *gorm.DB) {
 		if db.Error != nil || db.DryRun {
 			next(db)
@@ -47,9 +47,15 @@ func Guard(e engine.Engine, next gormx.Callback) gormx.Callback {
 			}
 		case *watchedTx:
 			next(db)
-			guard.noteOutcome(outcomeOf(db))
+			_ = guard.failures.Next(suspicious(outcomeOf(db)))
 		default:
-			next(db)
+			if next(db); !watches {
+				return
+			} else if outcome := outcomeOf(db); outcome != nil {
+				if seen := gormx.ConnectorTx(db.Config, db.Statement.ConnPool); seen != nil {
+					_ = seen.Failures.Next(suspicious(outcome))
+				}
+			}
 		}
 	}
 }
@@ -111,18 +117,27 @@ func (t *Transaction) Verify() error {
 
 // probe rolls t back if the server has done so at the last failure. The caller holds busy.
 func (t *Transaction) probe() error {
-	t.mu.Lock()
-	lastErr := t.lastErr
-	t.lastErr = nil
-	t.mu.Unlock()
-	if lastErr == nil || lastErr() == nil {
+	failure := t.takeLastErr()
+	if failure == nil {
 		return nil
 	}
-	err := endedBy(t.ctx, t.Pool.Engine.(engine.RollbackProber), engine.Conn{Pool: t.tx, Config: t.config}, lastErr())
+	err := endedBy(t.ctx, t.Pool.Engine.(engine.RollbackProber), engine.Conn{Pool: t.tx, Config: t.config}, failure)
 	if err != nil {
 		t.Abort(err)
 	}
 	return err
+}
+
+// takeLastErr returns the error of the last statement, once.
+func (t *Transaction) takeLastErr() error {
+	t.mu.Lock()
+	lastErr := t.lastErr
+	t.lastErr = nil
+	t.mu.Unlock()
+	if lastErr == nil {
+		return nil
+	}
+	return lastErr()
 }
 
 // endedBy returns an error if c's transaction has not survived failure.

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/gorm-applock/applock/internal/acquire"
+	"github.com/gorm-applock/applock/internal/connector"
 	"github.com/gorm-applock/applock/internal/engine"
 	"github.com/gorm-applock/applock/internal/gormx"
 	"github.com/gorm-applock/applock/internal/lock"
@@ -22,9 +23,11 @@ func Join(a *acquire.Attempt) (*Transaction, error) {
 		}
 	}
 	watched, isWatched := tx.(*watchedTx)
+	seen := connector.TxOf(a.DB, tx)
+	releasesLate := engine.Is[engine.LateReleaser](a.Engine)
 	if err := gormx.CheckTx(tx); err != nil {
 		return nil, err
-	} else if !isWatched && engine.Is[engine.LateReleaser](a.Engine) {
+	} else if releasesLate && !isWatched && seen == nil {
 		return nil, errUnseenEnd(tx)
 	}
 
@@ -36,13 +39,18 @@ func Join(a *acquire.Attempt) (*Transaction, error) {
 		t.End()
 		return Join(a)
 	}
-	if !isWatched {
-		t.pollForEnd(time.Now())
-		t.NoteError(errEarlierUnseen)
-	} else if watched.ending.Load() {
+	switch {
+	case isWatched && watched.ending.Load(), seen != nil && !seen.OnEnd(t.endThroughConnector):
 		t.End()
 		gormx.Detach(tx)
 		return nil, lock.Wrap(lock.ErrNoTransaction, sql.ErrTxDone)
+	case isWatched:
+	case releasesLate:
+		t.NoteError(seen.Failures.Next(nil))
+	default:
+		if t.NoteError(errEarlierUnseen); seen == nil {
+			t.pollForEnd(time.Now())
+		}
 	}
 	return t, t.Verify()
 }

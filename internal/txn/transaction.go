@@ -40,6 +40,9 @@ type Transaction struct {
 	// initial are the locks that were taken with BEGIN, which no savepoint can free.
 	initial []lock.Lock
 
+	// endFollows says that the plugin's own code is about to commit, and will call ended.
+	endFollows atomic.Bool
+
 	savepoints  savepoints
 	afterCommit commitFuncs
 

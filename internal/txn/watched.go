@@ -8,6 +8,7 @@ import (
 	"gorm.io/gorm"
 
 	"github.com/gorm-applock/applock/internal/acquire"
+	"github.com/gorm-applock/applock/internal/connector"
 	"github.com/gorm-applock/applock/internal/engine"
 	"github.com/gorm-applock/applock/internal/gormx"
 )
@@ -25,7 +26,12 @@ func Watch(e engine.Engine, config *gorm.Config, pool gorm.ConnPool) gorm.ConnPo
 	if !engine.Is[engine.LateReleaser](e) {
 		return pool
 	}
-	return gormx.WrapDB(pool, func(db *sql.DB) gorm.ConnPool { return watchedPool{db, e.(engine.RollbackProber), config} })
+	return gormx.WrapDB(pool, func(db *sql.DB) gorm.ConnPool {
+		if connector.Serves(db) {
+			return db
+		}
+		return watchedPool{db, e.(engine.RollbackProber), config}
+	})
 }
 
 // Wrapped implements gormx.Wrapper.
@@ -72,7 +78,7 @@ type watchedTx struct {
 
 	prober   engine.RollbackProber
 	config   *gorm.Config
-	failures failures
+	failures connector.Failures
 }
 
 // GetDBConn implements gorm.GetDBConnector.

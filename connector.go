@@ -1,0 +1,25 @@
+package applock
+
+import (
+	"database/sql/driver"
+
+	"github.com/gorm-applock/applock/internal/connector"
+	"github.com/gorm-applock/applock/internal/engine"
+)
+
+// Connector wraps a driver's connector, for sql.OpenDB. It is optional, and the plugin must still
+// be registered. It does two things.
+//
+// With pgx, a transaction that the plugin begins sends BEGIN and its locks in one message, so the
+// locks cost no round trip. Give it pgx's own connector, and put any other wrapper around the result.
+//
+// If sql.OpenDB gets the result itself, the plugin sees the end of the transactions that you begin,
+// on every engine. [AfterCommit] then works in them, [EventEnd] comes at once, and on MySQL the
+// plugin leaves GORM's ConnPool as it is.
+//
+// Statements, errors and sql.DB.Driver stay the driver's. Inside sql.Conn.Raw, use [DriverConn].
+func Connector(c driver.Connector) driver.Connector { return connector.New(c, engine.MayRollBack) }
+
+// DriverConn returns the driver's own connection for the argument of sql.Conn.Raw's function,
+// whether or not the pool was opened with [Connector].
+func DriverConn(raw any) any { return connector.Unwrap(raw) }

@@ -1,0 +1,138 @@
+package connector
+
+import (
+	"context"
+	"database/sql/driver"
+	"sync"
+)
+
+// database/sql never calls one connection from two goroutines at once.
+
+type contextConn interface {
+	driver.Conn
+	driver.ConnBeginTx
+	driver.ConnPrepareContext
+}
+
+type directConn interface {
+	driver.ExecerContext
+	driver.QueryerContext
+}
+
+// conn has the methods whose absence in the driver it can imitate exactly.
+type conn struct {
+	contextConn
+	mayRollBack func(error) bool
+	tx          *Tx
+	// unsent is a BEGIN that waits for the next statement.
+	unsent string
+	// close may be called early, by [End.Discard].
+	close     func() error
+	discarded bool
+}
+
+// direct adds statements that need no Prepare.
+type direct struct{ *conn }
+
+// wrap returns a connection that database/sql treats as it would inner. One whose set of
+// interfaces it cannot match stays as it is.
+func wrap(inner driver.Conn, mayRollBack func(error) bool) driver.Conn {
+	withContext, ok := inner.(contextConn)
+	_, isDirect := inner.(directConn)
+	_, execs := inner.(driver.ExecerContext)
+	_, queries := inner.(driver.QueryerContext)
+	_, resets := inner.(driver.SessionResetter)
+	validator, validates := inner.(driver.Validator)
+	if !ok || execs != queries || validates && !resets {
+		return inner
+	}
+	c := &conn{contextConn: withContext, mayRollBack: mayRollBack, close: sync.OnceValue(inner.Close)}
+	switch {
+	case isDirect && validates:
+		return struct {
+			direct
+			driver.Validator
+		}{direct{c}, validator}
+	case isDirect:
+		return direct{c}
+	case validates:
+		return struct {
+			*conn
+			driver.Validator
+		}{c, validator}
+	default:
+		return c
+	}
+}
+
+// Unwrap returns the driver's own connection if c is a wrapped one, and otherwise c.
+func Unwrap(c any) any {
+	if wrapped, ok := c.(interface{ own() driver.Conn }); ok {
+		return wrapped.own()
+	}
+	return c
+}
+
+func (c *conn) own() driver.Conn { return c.contextConn }
+
+// Close implements driver.Conn.
+func (c *conn) Close() error { return c.close() }
+
+// Ping implements driver.Pinger.
+func (c *conn) Ping(ctx context.Context) error {
+	if pinger, ok := c.contextConn.(driver.Pinger); ok {
+		return pinger.Ping(ctx)
+	}
+	return nil
+}
+
+// ResetSession implements driver.SessionResetter.
+func (c *conn) ResetSession(ctx context.Context) error {
+	if c.discarded {
+		return driver.ErrBadConn
+	} else if resetter, ok := c.contextConn.(driver.SessionResetter); ok {
+		return resetter.ResetSession(ctx)
+	}
+	return nil
+}
+
+// CheckNamedValue implements driver.NamedValueChecker.
+func (c *conn) CheckNamedValue(value *driver.NamedValue) error {
+	if checker, ok := c.contextConn.(driver.NamedValueChecker); ok {
+		return checker.CheckNamedValue(value)
+	}
+	return driver.ErrSkip
+}
+
+// PrepareContext implements driver.ConnPrepareContext. It also answers [TxOf].
+func (c *conn) PrepareContext(ctx context.Context, query string) (driver.Stmt, error) {
+	if found, asked := ctx.Value(txKey{}).(**Tx); asked {
+		*found = c.tx
+		return nil, errAnswered
+	} else if err := c.sendBegin(ctx); err != nil {
+		return nil, err
+	}
+	return c.contextConn.PrepareContext(ctx, query)
+}
+
+// ExecContext implements driver.ExecerContext.
+func (c direct) ExecContext(ctx context.Context, query string, args []driver.NamedValue) (driver.Result, error) {
+	if len(args) == 0 { // a message with parameters holds one statement
+		query, c.unsent = c.unsent+query, ""
+	} else if err := c.sendBegin(ctx); err != nil {
+		return nil, err
+	}
+	result, err := c.contextConn.(directConn).ExecContext(ctx, query, args)
+	if err != nil && c.tx != nil && c.mayRollBack(err) {
+		c.tx.Failures.Suspect(err)
+	}
+	return result, err
+}
+
+// QueryContext implements driver.QueryerContext.
+func (c direct) QueryContext(ctx context.Context, query string, args []driver.NamedValue) (driver.Rows, error) {
+	if err := c.sendBegin(ctx); err != nil {
+		return nil, err
+	}
+	return c.contextConn.(directConn).QueryContext(ctx, query, args)
+}
