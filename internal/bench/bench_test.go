@@ -1,4 +1,4 @@
-// Package bench prints the table of docs/benchmarks.md: go test ./internal/bench -bench .
+// Package bench prints the tables of docs/benchmarks.md: go test ./internal/bench -bench .
 package bench
 
 import (
@@ -23,7 +23,6 @@ func TestMain(m *testing.M) { os.Exit(testdb.Main(m)) }
 
 func BenchmarkTable(b *testing.B) {
 	for _, e := range []testdb.Engine{testdb.Postgres, testdb.MySQL, testdb.SQLServer} {
-		// Each takes longer than -benchtime, and so runs once.
 		b.Run(string(e), func(b *testing.B) {
 			d := testdb.New(b, e)
 			linked, proxy := d.Proxied(b)
@@ -34,14 +33,27 @@ func BenchmarkTable(b *testing.B) {
 				require.NoError(b, near.none.db.Exec("INSERT INTO counters VALUES (?, 0)", id).Error)
 			}
 
-			fmt.Printf("\n| %s | applock | Hand-written | No lock | Ratio |\n|---|--:|--:|--:|---|\n", e)
-			uncontended("loopback", near, 2000)
-			uncontended("1 ms link", far, 40)
-			hotName(far)
-			sharedWaiters(far, near)
-			retainedHeap(near.plugin)
-			scaling(near.plugin)
-			b.ReportMetric(0, "ns/op")
+			part := func(name string, measure func()) {
+				b.Run(name, func(b *testing.B) {
+					measure() // for longer than -benchtime, and so once
+					b.ReportMetric(0, "ns/op")
+				})
+			}
+			part("uncontended", func() {
+				fmt.Printf("\n| %s | applock | With Connector | Hand-written | No lock | applock ÷ hand-written | With Connector ÷ no lock |\n|---|--:|--:|--:|--:|--:|--:|\n", e)
+				uncontended("loopback", near, 2000)
+				uncontended("1 ms link", far, 40)
+			})
+			part("contended", func() {
+				fmt.Printf("\n| %s | applock | Hand-written | Ratio |\n|---|--:|--:|---|\n", e)
+				hotName(far)
+				sharedWaiters(far, near)
+			})
+			part("growth", func() {
+				fmt.Printf("\n| %s | applock | Ratio |\n|---|--:|---|\n", e)
+				retainedHeap(near.plugin)
+				scaling(near.plugin)
+			})
 		})
 	}
 }
@@ -50,8 +62,11 @@ func row(work, format string, figures ...any) { fmt.Printf("| "+work+" | "+forma
 
 func uncontended(link string, r rig, turns int) {
 	for _, n := range []int{1, 16} {
-		us := medians(func() []float64 { return medianTimes(names("n", n), max(turns/n, 40), r.plugin, r.hand, r.none) })
-		row(map[int]string{1: "1 name, ", 16: "16 names, "}[n]+link, "%.0f µs | %.0f µs | %.0f µs | %.2f × the time, %.1f × the speed", us[0], us[1], us[2], us[0]/us[1], us[1]/us[0])
+		f := medians(func() []float64 {
+			us := medianTimes(names("n", n), max(turns/n, 40), r.plugin, r.connector, r.hand, r.none)
+			return append(us, us[0]/us[2], us[1]/us[3])
+		})
+		row(map[int]string{1: "1 name, ", 16: "16 names, "}[n]+link, "%.0f µs | %.0f µs | %.0f µs | %.0f µs | %.2f | %.2f", f[0], f[1], f[2], f[3], f[4], f[5])
 	}
 }
 
@@ -80,11 +95,12 @@ func hotName(r rig) {
 		return rates(rest, hot)
 	}
 	f := medians(func() []float64 {
-		return append(append(loaded(r.plugin), loaded(r.hand)...), quietRate(r.plugin), quietRate(r.hand), quietRate(r.none))
+		quiet, plugin, hand := quietRate(r.plugin), loaded(r.plugin), loaded(r.hand)
+		return []float64{quiet, quietRate(r.hand), plugin[0], hand[0], plugin[0] / quiet, plugin[1], hand[1], plugin[1] / hand[1]}
 	})
-	row("Other names, quiet", "%.0f/s | %.0f/s | %.0f/s |", f[4], f[5], f[6])
-	row("Other names, beside a hot name", "%.0f/s | %.0f/s | | %.0f × hand-written, %.0f%% of quiet", f[0], f[2], f[0]/f[2], 100*f[0]/f[4])
-	row("The hot name", "%.0f/s | %.0f/s | | %.0f%% of hand-written", f[1], f[3], 100*f[1]/f[3])
+	row("Other names, quiet", "%.0f/s | %.0f/s |", f[0], f[1])
+	row("Other names, beside a hot name", "%.0f/s | %.0f/s | %.0f%% of quiet", f[2], f[3], 100*f[4])
+	row("The hot name", "%.0f/s | %.0f/s | %.2f × hand-written", f[5], f[6], f[7])
 }
 
 func sharedWaiters(r, elsewhere rig) {
@@ -101,9 +117,10 @@ func sharedWaiters(r, elsewhere rig) {
 		return rate
 	}
 	f := medians(func() []float64 {
-		return []float64{loaded(r.plugin, elsewhere.plugin), loaded(r.hand, elsewhere.hand), quietRate(r.plugin)}
+		quiet, plugin := quietRate(r.plugin), loaded(r.plugin, elsewhere.plugin)
+		return []float64{plugin, loaded(r.hand, elsewhere.hand), plugin / quiet}
 	})
-	row("Other names, beside 64 Shared waiters", "%.0f/s | %.0f/s | | %.0f%% of quiet", f[0], f[1], 100*f[0]/f[2])
+	row("Other names, beside 64 Shared waiters", "%.0f/s | %.0f/s | %.0f%% of quiet", f[0], f[1], 100*f[2])
 }
 
 func retainedHeap(c contender) {
@@ -111,7 +128,7 @@ func retainedHeap(c contender) {
 	for batch := range 10_000 {
 		c.run(names("batch"+strconv.Itoa(batch), 100), applock.Exclusive, func(*gorm.DB) error { return nil })
 	}
-	row("Heap retained after 1,000,000 names", "%.0f kB | | |", (liveHeap()-before)/1e3)
+	row("Heap retained after 1,000,000 names", "%.0f kB |", (liveHeap()-before)/1e3)
 }
 
 func scaling(c contender) {
@@ -121,7 +138,7 @@ func scaling(c contender) {
 			largeMS, largeKB := cost(func() { run(10 * small) })
 			return []float64{largeMS, smallMS, largeKB, smallKB}
 		})
-		row(work, "%.0f ms, %.0f ms | | | %.1f × the time, %.1f × the memory", f[0], f[1], f[0]/f[1], f[2]/f[3])
+		row(work, "%.0f ms, %.0f ms | %.1f × the time, %.1f × the memory", f[0], f[1], f[0]/f[1], f[2]/f[3])
 	}
 	compare("10,000 waiters, 1,000 waiters", 1000, func(n int) {
 		var started, finished sync.WaitGroup

@@ -33,17 +33,17 @@ func bump(row int) func(*gorm.DB) error {
 	}
 }
 
-// contender is a way to lock, with a pool of its own. Only the plugin's has the plugin.
+// contender is a way to lock, with a pool of its own. Only the first two of a rig have the plugin.
 type contender struct {
 	*testing.B
 	db  *gorm.DB
 	way way
 }
 
-type rig struct{ plugin, hand, none contender }
+type rig struct{ plugin, connector, hand, none contender }
 
 func newRig(b *testing.B, d *testdb.Database) rig {
-	open := func(w way) contender {
+	open := func(d *testdb.Database, w way) contender {
 		db := d.Open(b)
 		pool, err := db.DB()
 		require.NoError(b, err)
@@ -51,8 +51,12 @@ func newRig(b *testing.B, d *testdb.Database) rig {
 		pool.SetMaxIdleConns(poolSize)
 		return contender{b, db, w}
 	}
-	r := rig{open(plugin), open(handWritten[d.Engine]), open(noLock)}
-	require.NoError(b, r.plugin.db.Use(applock.New(applock.Timeout(timeoutSeconds*time.Second))))
+	wrapped := *d
+	wrapped.Wrap = applock.Connector
+	r := rig{open(d, plugin), open(&wrapped, plugin), open(d, handWritten[d.Engine]), open(d, noLock)}
+	for _, c := range []contender{r.plugin, r.connector} {
+		require.NoError(b, c.db.Use(applock.New(applock.Timeout(timeoutSeconds*time.Second))))
+	}
 	return r
 }
 
