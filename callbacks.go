@@ -55,6 +55,7 @@ func registerWrite[R gormx.Registrar](p *Plugin, c gormx.Chain[R], e engine.Engi
 		c.Before(first).Register("applock:lock", func(db *gorm.DB) {
 			// dbresolver may have pools from before the plugin was registered.
 			db.Statement.ConnPool = txn.Watch(e, db.Config, db.Statement.ConnPool)
+			write.RestoreScopes(db)
 			open(db)
 		}),
 		c.Before(sql).Register("applock:require_lock", step(p.locker.RequireOpen)),
@@ -63,7 +64,10 @@ func registerWrite[R gormx.Registrar](p *Plugin, c gormx.Chain[R], e engine.Engi
 }
 
 func registerRead[R gormx.Registrar](p *Plugin, c gormx.Chain[R], e engine.Engine, sql string) error {
-	return errors.Join(guard(c, e, sql), gormx.Wrap(c, sql, p.locker.Read), c.Before(sql).Register("applock:lock", p.locker.BeforeRead))
+	return errors.Join(guard(c, e, sql), gormx.Wrap(c, sql, p.locker.Read), c.Before(sql).Register("applock:lock", func(db *gorm.DB) {
+		write.RestoreScopes(db)
+		p.locker.BeforeRead(db)
+	}))
 }
 
 func guard[R gormx.Registrar](c gormx.Chain[R], e engine.Engine, sql string) error {

@@ -13,7 +13,8 @@ import (
 )
 
 // Scope is a GORM scope that is also a clause, so it fits db.Scopes, db.Clauses and
-// gorm.G[T](db, ...). Beware that gorm.G[T](db.Scopes(...)) drops every scope.
+// gorm.G[T](db, ...). Beware that gorm.G[T](db.Scopes(...)) drops every scope before it has run,
+// so that statement takes no lock. The analyzer applockvet reports it.
 type Scope func(*gorm.DB) *gorm.DB
 
 // Lock locks resource for one statement, before its hooks, until the outermost commit
@@ -41,6 +42,7 @@ func Lock(resource string, opts ...Option) Scope {
 func (s Scope) ModifyStatement(stmt *gorm.Statement) {
 	db := s(&gorm.DB{Config: stmt.Config, Statement: stmt, Error: stmt.Error})
 	stmt.Error = db.Error
+	write.KeepScopes(stmt)
 }
 
 // Build implements clause.Expression. A Scope adds no SQL, so it is an error anywhere

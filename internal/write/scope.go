@@ -7,6 +7,7 @@ import (
 	"gorm.io/gorm/clause"
 
 	"github.com/gorm-applock/applock/internal/acquire"
+	"github.com/gorm-applock/applock/internal/gormx"
 	"github.com/gorm-applock/applock/internal/lock"
 )
 
@@ -31,6 +32,20 @@ func scopesOf(stmt *gorm.Statement) scopes {
 func (s *Scope) AddTo(stmt *gorm.Statement) {
 	if present := scopesOf(stmt); !slices.Contains(present, s) {
 		stmt.Clauses[scopesKey] = clause.Clause{Expression: append(slices.Clip(present), s)}
+	}
+}
+
+// KeepScopes has a statement's scopes outlast gorm.G, which drops the clauses of its handle.
+func KeepScopes(stmt *gorm.Statement) {
+	gormx.Carry(stmt.DB, slices.Concat(gormx.TakeCarried[scopes](stmt.DB), scopesOf(stmt)))
+}
+
+// RestoreScopes gives a statement the scopes that gorm.G dropped. Its hooks and associations do not get them.
+func RestoreScopes(db *gorm.DB) {
+	for _, s := range gormx.TakeCarried[scopes](db) {
+		if !slices.Contains(scopesOf(db.Statement), s) && gormx.StartedByGenerics() {
+			s.AddTo(db.Statement)
+		}
 	}
 }
 

@@ -1,0 +1,60 @@
+package gormx
+
+import (
+	"maps"
+	"runtime"
+	"strings"
+
+	"gorm.io/gorm"
+)
+
+// gorm.G starts each statement afresh. Of its handle it keeps only the pool and the Config, so a
+// value that must outlast that travels as an entry in a copy of the Config's plugins.
+
+const carriedKey = "applock:carried"
+
+type carried[T any] struct {
+	value   T
+	plugins map[string]gorm.Plugin
+}
+
+func (carried[T]) Name() string              { return carriedKey }
+func (carried[T]) Initialize(*gorm.DB) error { return nil }
+
+// Carry has db, and the handles made from it, keep value until [TakeCarried].
+func Carry[T any](db *gorm.DB, value T) {
+	config := *db.Config
+	if config.Plugins = maps.Clone(db.Plugins); config.Plugins != nil {
+		config.Plugins[carriedKey] = carried[T]{value: value, plugins: db.Plugins}
+		db.Config = &config
+	}
+}
+
+// TakeCarried returns the value that db carries, if any, and removes it from db.
+func TakeCarried[T any](db *gorm.DB) T {
+	c, present := db.Plugins[carriedKey].(carried[T])
+	if present {
+		config := *db.Config
+		config.Plugins, db.Config = c.plugins, &config
+	}
+	return c.value
+}
+
+// StartedByGenerics reports whether the statement of the running callback comes from gorm.G.
+// Only the stack tells that from a session with NewDB.
+func StartedByGenerics() bool {
+	inGORM := false
+	for frames, more := runtime.CallersFrames(CurrentStack()), true; more; {
+		var frame runtime.Frame
+		frame, more = frames.Next()
+		switch {
+		case !strings.HasPrefix(frame.Function, "gorm.io/gorm."):
+			more = more && !inGORM
+		case strings.HasSuffix(frame.File, "/generics.go"):
+			return true
+		default:
+			inGORM = true
+		}
+	}
+	return false
+}
