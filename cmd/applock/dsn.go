@@ -4,20 +4,11 @@ import (
 	"cmp"
 	"database/sql/driver"
 	"errors"
-	"io"
-	"log"
 	"net/url"
 	"regexp"
+	"slices"
 	"strings"
 
-	mysqldriver "github.com/go-sql-driver/mysql"
-	"github.com/jackc/pgx/v5"
-	"github.com/jackc/pgx/v5/stdlib"
-	mssql "github.com/microsoft/go-mssqldb"
-	"github.com/microsoft/go-mssqldb/msdsn"
-	"gorm.io/driver/mysql"
-	"gorm.io/driver/postgres"
-	"gorm.io/driver/sqlserver"
 	"gorm.io/gorm"
 )
 
@@ -28,11 +19,17 @@ type target struct {
 	database, password string
 }
 
+const hostAndPort = `(?:\[[^\]@]*\]|[^:/?#@,]*)(?::\d*)?`
+
 var (
 	urlScheme         = regexp.MustCompile(`^([\w+]+)://`)
 	sqlServerKeywords = regexp.MustCompile(`(?i)^odbc:|(^|;)\s*(server|data source|address|addr|network address)\s*=`)
 	postgresKeywords  = regexp.MustCompile(`^\w+\s*=`)
-	sqliteFile        = regexp.MustCompile(`(?i)^(file:|sqlite|:memory:)|^[^@]*\.(db|sqlite3?)($|\?)`)
+	mysqlAddress      = regexp.MustCompile(`(^|@)(tcp[46]?|unix)\(`)
+	sqliteFile        = regexp.MustCompile(`(?i)^(sqlite3?:|:memory:|file:[^@]*$)|^(\w:)?[^@=:]*\.(db|sqlite3?)($|\?)`)
+	passwordKeyword   = regexp.MustCompile(`(?i)(password|pwd)\s*=`)
+	// urlParts are the user with its @, the hosts with their ports, and the rest.
+	urlParts = regexp.MustCompile(`^([^/?#]*@)?(` + hostAndPort + `(?:,` + hostAndPort + `)*)([/?#].*)?$`)
 )
 
 // parseDSN tells the server from the DSN's form. Its errors quote neither the DSN nor a driver's
@@ -65,78 +62,43 @@ func parseDSN(dsn string) (target, error) {
 func parseURL(dsn string) (target, error) {
 	scheme, rest, _ := strings.Cut(dsn, "://")
 	scheme = strings.ToLower(scheme)
-	if scheme == "mysql" && strings.Contains(rest, "tcp(") { // as migration tools have it
+	if (scheme == "mysql" || scheme == "mariadb") && mysqlAddress.MatchString(rest) { // as migration tools have it
 		return parseMySQL(rest, nil)
 	}
+	invalid := errors.New("the DSN is not a valid URL; check its port, and percent-encode any of / ? # % and spaces in the password")
+	parts := urlParts.FindStringSubmatch(rest)
+	if parts == nil {
+		return target{}, invalid
+	}
+	user, hosts, tail := parts[1], parts[2], parts[3]
+	u, err := url.Parse("//" + user + "host" + tail) // it would refuse PostgreSQL's lists of hosts and socket paths
 	// An @ after the host means that a character of the password has ended the host early.
-	u, err := url.Parse(dsn)
-	if err != nil || strings.Contains(u.Path+u.Fragment, "@") || u.User == nil && strings.Contains(strings.Split(u.RawQuery, "=")[0], "@") {
-		return target{}, errors.New("the DSN is not a valid URL; check its port, and percent-encode any of / ? # % and spaces in the password")
+	if err != nil || strings.Contains(u.Path+u.Fragment+strings.Split(u.RawQuery, "=")[0], "@") {
+		return target{}, invalid
+	}
+	if u.User != nil {
+		user = u.User.String() + "@" // not every driver takes a plain @ in the password
 	}
 	switch scheme {
 	case "postgres", "postgresql":
-		return parsePostgres("postgres://" + rest)
+		return parsePostgres("postgres://" + user + hosts + tail)
 	case "sqlserver", "mssql":
-		return parseSQLServer("sqlserver://" + rest)
+		return parseSQLServer("sqlserver://" + user + hosts + tail)
 	case "mysql", "mariadb":
-		return parseMySQL("tcp("+u.Host+")"+cmp.Or(u.Path, "/")+"?"+u.RawQuery, u.User)
+		return parseMySQL("tcp("+hosts+")"+cmp.Or(u.Path, "/")+"?"+u.RawQuery, u.User)
 	default:
 		return target{}, errors.New("the DSN's scheme is none of postgres, mysql and sqlserver")
 	}
 }
 
-func parsePostgres(dsn string) (target, error) {
-	config, err := pgx.ParseConfig(dsn)
-	if err != nil {
-		return target{}, errors.New("the DSN is not valid for PostgreSQL; check its port, sslmode, certificate files and quotes")
+// checkNoPassword looks at the parts of a DSN that a driver or server may quote in an error. An
+// empty value or a wrong separator before the password makes it part of one.
+func checkNoPassword(params map[string]string, parts ...string) error {
+	for name, value := range params {
+		parts = append(parts, name+"="+value)
 	}
-	config.DefaultQueryExecMode = pgx.QueryExecModeExec // PgBouncer may not keep prepared statements
-	config.RuntimeParams["application_name"] = cmp.Or(config.RuntimeParams["application_name"], "applock")
-	for name := range config.RuntimeParams {
-		if strings.HasPrefix(name, "pool_") { // pgxpool's, which the server would refuse
-			delete(config.RuntimeParams, name)
-		}
+	if slices.ContainsFunc(parts, passwordKeyword.MatchString) {
+		return errors.New("the DSN's password is out of place; look for an empty value or a wrong separator before it, or run applock -h for the forms")
 	}
-	return target{stdlib.GetConnector(*config), func(pool gorm.ConnPool) gorm.Dialector {
-		return postgres.New(postgres.Config{Conn: pool})
-	}, config.Database, config.Password}, nil
-}
-
-func parseSQLServer(dsn string) (target, error) {
-	config, err := msdsn.Parse(dsn)
-	if err != nil {
-		return target{}, errors.New("the DSN is not valid for SQL Server; check its port, encrypt, timeouts and certificate file")
-	}
-	if config.Database == "" {
-		return target{}, errNoDatabase
-	}
-	return target{mssql.NewConnectorConfig(config), func(pool gorm.ConnPool) gorm.Dialector {
-		return sqlserver.New(sqlserver.Config{Conn: pool})
-	}, config.Database, config.Password}, nil
-}
-
-var errNoDatabase = errors.New("the DSN names no database, and each database has its own locks")
-
-// parseMySQL takes the driver's own form and, if it came from a URL, the user.
-func parseMySQL(dsn string, user *url.Userinfo) (target, error) {
-	_ = mysqldriver.SetLogger(log.New(io.Discard, "", 0)) // it repeats the errors that it returns
-	invalid := errors.New("the DSN is not valid for MySQL; write user:password@tcp(host:3306)/db, and check its parameters")
-	config, err := mysqldriver.ParseDSN(dsn)
-	if err != nil {
-		return target{}, invalid
-	}
-	if config.DBName == "" {
-		return target{}, errNoDatabase
-	}
-	if user != nil {
-		config.User = user.Username()
-		config.Passwd, _ = user.Password()
-	}
-	connector, err := mysqldriver.NewConnector(config)
-	if err != nil {
-		return target{}, invalid
-	}
-	return target{connector, func(pool gorm.ConnPool) gorm.Dialector {
-		return mysql.New(mysql.Config{Conn: pool, SkipInitializeWithVersion: true})
-	}, config.DBName, config.Passwd}, nil
+	return nil
 }

@@ -73,7 +73,7 @@ func findTargets(db *gorm.DB, names []string, session int64) (targets, others []
 		if candidates, err = applock.Inspect(db, names[0]); failed(err) {
 			return nil, nil, err
 		} else if len(candidates) == 0 {
-			candidates = slices.DeleteFunc(slices.Clone(all), func(info applock.LockInfo) bool { return info.Key != names[0] })
+			candidates = withKey(all, names[0])
 		}
 	}
 	chosen := map[int64]string{}
@@ -95,6 +95,16 @@ func findTargets(db *gorm.DB, names []string, session int64) (targets, others []
 	default:
 		return nil, nil, fmt.Errorf("nobody holds %q", names[0])
 	}
+}
+
+func withKey(infos []applock.LockInfo, key string) (found []applock.LockInfo) {
+	for _, info := range infos {
+		if info.Key == key {
+			info.Inexact = false // a key is whole, even if the name is cut short
+			found = append(found, info)
+		}
+	}
+	return found
 }
 
 func showTargets(targets, others []applock.LockInfo) error {

@@ -139,7 +139,10 @@ func printTable(rows []row) error {
 		if r.Granted {
 			state = "holds"
 		}
-		age := time.Duration(r.AgeSeconds * float64(time.Second)).Round(100 * time.Millisecond)
+		age := "-" // the server does not tell
+		if r.AgeSeconds > 0 {
+			age = time.Duration(r.AgeSeconds * float64(time.Second)).Round(100 * time.Millisecond).String()
+		}
 		blockedBy := strings.ReplaceAll(strings.Trim(fmt.Sprint(r.BlockedBy), "[]"), " ", ",")
 		_, _ = fmt.Fprintf(table, "%s\t%s\t%s\t%s\t%d\t%s\t%s\t%s\n", name, state, r.Mode, age, r.Session,
 			cmp.Or(blockedBy, "-"), cmp.Or(printable(r.Host), "-"), cmp.Or(printable(r.Program), "-"))

@@ -173,6 +173,7 @@ func TestMistakesGiveOneLineAndNoPassword(t *testing.T) {
 		{"tcp(host:3306)", ls("me:s3cret@" + address + "/db")},
 		{"names no database", ls("me:s3cret@tcp(" + address + ")/")},
 		{"names no database", ls("sqlserver://me:s3cret@" + address)},
+		{"Entra", ls("sqlserver://" + address + "?database=db&fedauth=ActiveDirectoryDefault")},
 		{"cannot connect", ls(dsn)},
 		{"cannot connect", ls("host=127.0.0.1 port=" + port + " user=s3cret password=s3cret")},
 		{"cannot connect", ls("me:s3cret@tcp(" + address + ")/db")},
