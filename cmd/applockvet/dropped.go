@@ -26,7 +26,7 @@ func (c checker) checkDroppedLock(g *ast.CallExpr) {
 				{Pos: call.Args[len(call.Args)-1].End(), End: call.End()},
 			}
 		}
-		c.report(g, "gorm.G drops the Lock of its handle, so the statement runs unlocked; write gorm.G[T](db, applock.Lock(name))",
+		c.report(g, "gorm.G drops the Lock of its handle; write gorm.G[T](db, applock.Lock(name))",
 			"Pass the Lock to gorm.G", edits...)
 	}
 }

@@ -107,6 +107,13 @@ func valuesOf(info *types.Info, files []*ast.File) values {
 					changed = append(changed, target)
 				}
 			}
+		case *ast.ValueSpec:
+			for i, name := range node.Names {
+				// Another package may set a package's variable.
+				if object := info.Defs[name]; len(node.Values) == len(node.Names) && object.Parent() != object.Pkg().Scope() {
+					found[object] = node.Values[i]
+				}
+			}
 		case *ast.UnaryExpr:
 			if node.Op == token.AND {
 				changed = append(changed, node.X)

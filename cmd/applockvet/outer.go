@@ -118,7 +118,7 @@ func (c checker) canReplace(used ast.Expr, calls []*ast.CallExpr, tx *types.Var,
 	_, visible := c.Pkg.Scope().Innermost(used.Pos()).LookupParent(tx.Name(), used.Pos())
 	inOtherFunc := slices.ContainsFunc(stack, func(node ast.Node) bool { _, ok := node.(*ast.FuncLit); return ok })
 	_, earlier := c.chain(used, true)
-	if visible != tx || inOtherFunc || slices.ContainsFunc(earlier, c.addsToStatement) {
+	if visible != tx || inOtherFunc || slices.ContainsFunc(earlier, c.addsToStatement) || c.isOnlyUsedIn(tx.Parent(), used) {
 		return false
 	}
 	if isNamed(c.TypesInfo.TypeOf(used), applockPath, "DB") { // tx lacks its methods
@@ -126,6 +126,21 @@ func (c checker) canReplace(used ast.Expr, calls []*ast.CallExpr, tx *types.Var,
 	}
 	_, last := c.callee(calls[len(calls)-1])
 	return last != "Begin" && last != "Connection"
+}
+
+// isOnlyUsedIn reports whether e is a variable that Go would call unused once scope no longer uses it.
+func (c checker) isOnlyUsedIn(scope *types.Scope, e ast.Expr) bool {
+	name, ok := e.(*ast.Ident)
+	if !ok || c.values[c.TypesInfo.Uses[name]] == nil {
+		return false
+	}
+	variable := c.TypesInfo.Uses[name]
+	for use, object := range c.TypesInfo.Uses {
+		if object == variable && !scope.Contains(use.Pos()) {
+			return false
+		}
+	}
+	return true
 }
 
 func (c checker) addsToStatement(call *ast.CallExpr) bool {

@@ -24,6 +24,9 @@ func (c checker) checkTemplates(method *ast.FuncDecl) {
 	for _, t := range c.withEmbedders(model) {
 		columns = append(columns, columnsOf(t, "", nil)...)
 	}
+	if len(columns) == 0 { // it is no model, but for other packages' models to embed
+		return
+	}
 	for node := range ast.Preorder(method) {
 		literal, ok := node.(*ast.CompositeLit)
 		if !ok || !isNamed(c.TypesInfo.TypeOf(literal), applockPath, "Template") {

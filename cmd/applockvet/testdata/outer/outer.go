@@ -92,3 +92,12 @@ func deliberate(db *gorm.DB) error {
 		return save(db) // want `db is outside`
 	})
 }
+
+func copies(ctx context.Context, db *gorm.DB) error {
+	var declared = db.WithContext(ctx)
+	return applock.WithAppLock(db, "a", func(tx *gorm.DB) error {
+		inner := db.WithContext(ctx)
+		inner.Create(&Invoice{})               // want `inner is outside`
+		return declared.Save(&Invoice{}).Error // want `declared is outside`
+	})
+}

@@ -43,3 +43,8 @@ type Account struct {
 	PerTenant
 	TenantID int
 }
+
+// PerShop is embedded only by models of other packages.
+type PerShop struct{}
+
+func (PerShop) AppLocks() []applock.Template { return []applock.Template{{Name: "shop:{ShopID}"}} }
