@@ -53,7 +53,7 @@ func (db *DB) Held(resource string, opts ...Option) (Mode, error) {
 	return Held(db.gormDB, resource, opts...)
 }
 
-// Inspect calls [Inspect].
+// Inspect lists who holds and who awaits each resource or, with none, every lock. See [Inspect].
 func (db *DB) Inspect(resources ...string) ([]LockInfo, error) {
 	return Inspect(db.gormDB, resources...)
 }

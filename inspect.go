@@ -17,19 +17,20 @@ import (
 type LockInfo struct {
 	// Resource is the name or, if the server shows only a hash and the name is not known, the Key.
 	Resource string
-	// Mode is the one that the engine takes.
+	// Mode is the one that the database uses, which may be stronger than the one requested.
 	Mode Mode
 	// Granted is true for a holder and false for a waiter.
 	Granted bool
-	// Owner is "Transaction" or "Session".
+	// Owner is "Transaction" or "Session". PostgreSQL and MySQL do not tell.
 	Owner string
 	// Local marks an entry from this process's own records, which need no privilege. If
 	// it has reached the server, the server's entry for it is listed too.
 	Local bool
-	// SessionID is the server's: the spid, the backend's pid or the connection id.
+	// SessionID is SQL Server's spid, PostgreSQL's backend pid or MySQL's connection id.
 	SessionID int64
-	Host      string
-	Program   string
+	// Host is the client's machine, and Program its application name.
+	Host    string
+	Program string
 	// Age is that of the transaction or, for a local entry, of the hold or the wait. Session locks
 	// that share a connection may all show the time since it took its first.
 	Age time.Duration

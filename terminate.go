@@ -14,9 +14,11 @@ import (
 // rolls its transaction back and frees all its locks, which may take a while longer. Session locks
 // share connections, so several may end together.
 //
-// If the session no longer has that hold or wait, as a pooled connection that has moved on to other
-// work, Terminate leaves it alone and returns [ErrNotHeld]. So it does where the server cannot tell,
-// as MySQL for an entry less than a second old. A missing privilege is an error that names the grant.
+// A pooled connection may have moved on to other work since it was listed. Terminate then leaves it
+// alone and returns [ErrNotHeld]. It does the same if the server cannot tell, as on MySQL for a hold
+// that is less than a second old: call Inspect again. A missing privilege is an error that names the grant.
+//
+// An entry with Local set, or a db that is a transaction, is [ErrInvalid]. SQLite is [ErrUnsupported].
 func Terminate(db *gorm.DB, holder LockInfo) error {
 	c, err := newCall(db, nil, nil)
 	if err != nil {

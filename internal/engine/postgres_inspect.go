@@ -17,7 +17,7 @@ const (
 	pgShownKey = "CASE l.objsubid WHEN 1 THEN (l.classid::bigint << 32 | l.objid::bigint)::text ELSE l.classid::int || ',' || l.objid::int END"
 	// A wait for a session lock is a series of transactions, so its pgWaitMark stands for it. Outside
 	// a transaction, where other programs keep session locks, only the last statement's end tells holds apart.
-	pgToken  = `coalesce(CASE WHEN NOT l.granted THEN substring(a.query FROM '^/[*] applock wait ([0-9]{1,18}) ') END,
+	pgToken = `coalesce(CASE WHEN NOT l.granted THEN substring(a.query FROM '^/[*] applock wait ([0-9]{1,18}) ') END,
 	concat(l.virtualtransaction, CASE WHEN a.xact_start IS NULL THEN extract(epoch FROM a.state_change) END))`
 	pgWaited = `coalesce(CASE WHEN NOT l.granted THEN substring(a.query FROM '^/[*] applock wait [0-9]+ ([0-9]{1,18}) ')::bigint END, 0)`
 	pgFrom   = " FROM pg_locks l LEFT JOIN pg_stat_activity a ON a.pid = l.pid WHERE " + pgAdvisoryLocks
