@@ -1,7 +1,10 @@
 package soak_test
 
 import (
+	"cmp"
 	"errors"
+	"fmt"
+	"slices"
 	"strconv"
 
 	"gorm.io/gorm"
@@ -24,7 +27,7 @@ func (account) AppLocks() []applock.Template { return []applock.Template{{Name: 
 
 func lockName(id int64) string { return applock.Name("account", id) }
 
-func allLockNames() (names []string) {
+func accountLockNames() (names []string) {
 	for id := range int64(accountCount) {
 		names = append(names, lockName(id+1))
 	}
@@ -64,12 +67,14 @@ func (e *entry) AfterCreate(*gorm.DB) error {
 // teller carries out one transfer. It reads plainly and writes absolute values, so only
 // the locks stand between it and a lost update.
 type teller struct {
+	*job
 	transfer
-	afterRead func(tx *gorm.DB) error
-	seen      seen
+	seen seen
+	// announces says that it has called AfterCommit.
+	announces bool
 }
 
-func (t *teller) run(db *gorm.DB) (replayed bool, err error) {
+func (t *teller) run() (replayed bool, err error) {
 	readAndBook := func(tx *gorm.DB) error {
 		if err := t.readAndMove(tx); err != nil {
 			return err
@@ -78,10 +83,10 @@ func (t *teller) run(db *gorm.DB) (replayed bool, err error) {
 	}
 	switch t.Path {
 	case viaAppLocks:
-		err = applock.WithAppLocks(db, []string{lockName(t.From), lockName(t.To)}, readAndBook)
+		err = applock.WithAppLocks(t.db, []string{lockName(t.From), lockName(t.To)}, readAndBook)
 	case viaRecordLock:
 		pair := []account{{ID: t.From}, {ID: t.To}}
-		err = applock.WithRecordLock(db, &pair, func(tx *gorm.DB) error {
+		err = applock.WithRecordLock(t.db, &pair, func(tx *gorm.DB) error {
 			if err := t.move(tx, pair[0], pair[1]); err != nil {
 				return err
 			}
@@ -94,15 +99,59 @@ func (t *teller) run(db *gorm.DB) (replayed bool, err error) {
 			e.Seen = t.seen
 			return err
 		}
-		err = db.Create(e).Error
+		err = t.db.Create(e).Error
 	case viaOnce:
 		op := once.Op{Resource: lockName(t.From), ID: strconv.FormatInt(t.ID, 10)}
-		t.seen, replayed, err = once.Do(db, op, func(tx *gorm.DB) (seen, error) {
+		t.seen, replayed, err = once.Do(t.db, op, func(tx *gorm.DB) (seen, error) {
 			err := readAndBook(tx)
 			return t.seen, err
 		}, applock.Also(lockName(t.To), applock.Exclusive))
+	case viaFreeLocks:
+		err = t.withFreePair(readAndBook)
+	case viaAcquire:
+		err = t.inOwnTransaction(readAndBook)
 	}
 	return replayed, err
+}
+
+// inOwnTransaction begins and commits through GORM alone, which does not say whether a commit that
+// failed has reached the server.
+func (t *teller) inOwnTransaction(fn func(tx *gorm.DB) error) error {
+	var committing bool
+	err := t.db.Transaction(func(tx *gorm.DB) error {
+		err := applock.Acquire(tx, []string{lockName(t.From), lockName(t.To)})
+		if err == nil {
+			err = fn(tx)
+		}
+		committing = err == nil
+		return err
+	})
+	if err != nil && committing {
+		return errors.Join(applock.ErrCommitUnknown, err)
+	}
+	return err
+}
+
+// withFreePair moves the money between the first two of three accounts that are free.
+func (t *teller) withFreePair(fn func(tx *gorm.DB) error) error {
+	const pair = 2
+	ids := []int64{t.From, t.To, t.Spare}
+	names := []string{lockName(t.From), lockName(t.To), lockName(t.Spare)}
+	ran, err := applock.WithFreeLocks(t.db, names, pair, func(tx *gorm.DB, taken []string) error {
+		if len(taken) < pair {
+			return errBusy
+		}
+		from, to := slices.Index(names, taken[0]), slices.Index(names, taken[1])
+		if len(taken) > pair || from < 0 || to <= from {
+			return t.worker.report(fmt.Errorf("WithFreeLocks took %q of %q", taken, names))
+		}
+		t.From, t.To = ids[from], ids[to]
+		return fn(tx)
+	})
+	if err == nil && !ran {
+		return errBusy
+	}
+	return err
 }
 
 func (t *teller) entry() *entry {
@@ -110,27 +159,62 @@ func (t *teller) entry() *entry {
 }
 
 func (t *teller) readAndMove(tx *gorm.DB) error {
-	var from, to account
-	if err := tx.Take(&from, t.From).Error; err != nil {
+	var pair []account
+	if err := tx.Find(&pair, []int64{t.From, t.To}).Error; err != nil {
 		return err
 	}
-	if err := tx.Take(&to, t.To).Error; err != nil {
-		return err
+	if pair[0].ID != t.From {
+		slices.Reverse(pair)
 	}
-	return t.move(tx, from, to)
+	return t.move(tx, pair[0], pair[1])
 }
 
 func (t *teller) move(tx *gorm.DB, from, to account) error {
 	t.seen = seen{from.Balance, from.Version, to.Balance, to.Version}
-	if err := t.afterRead(tx); err != nil {
+	if err := t.pauseAt(beforeWrite, tx); err != nil {
 		return err
 	}
 	for _, a := range []account{from.plus(-t.Amount), to.plus(t.Amount)} {
-		if err := tx.Select("Balance", "Version").Updates(&a).Error; err != nil {
+		if err := tx.Select("Balance", "Version").Updates(&a).Error; isSerializationFailure(err) {
+			// At repeatable read PostgreSQL refuses the lost update, and Retry would hide that.
+			return t.worker.report(fmt.Errorf("transfer %d read an old version of account %d: %w", t.ID, a.ID, err))
+		} else if err != nil {
 			return err
 		}
 	}
+	if err := t.addAfterCommit(tx, from); err != nil || !t.Message {
+		return err
+	}
 	return outbox.Add(tx, outbox.Message{Topic: "transfer", Key: lockName(t.From), Payload: strconv.AppendInt(nil, t.ID, 10)})
+}
+
+func isSerializationFailure(err error) bool {
+	var state interface{ SQLState() string }
+	return errors.As(err, &state) && state.SQLState() == "40001"
+}
+
+// addAfterCommit has the transfer announce its commit. A probe also looks for the commit from
+// another connection, and adds a second announcement under a savepoint that it rolls back.
+func (t *teller) addAfterCommit(tx *gorm.DB, read account) error {
+	if t.Path == viaAcquire && !t.worker.settings.seesOwnCommits() {
+		return nil
+	}
+	t.announces = true
+	announce := func() {
+		t.worker.notify(notice{AfterCommit: t.ID})
+		if now := (account{}); t.Probe && t.db.Take(&now, read.ID).Error == nil && now.Version <= read.Version {
+			_ = t.worker.report(fmt.Errorf("AfterCommit ran before transfer %d had committed", t.ID))
+		}
+	}
+	if err := applock.AfterCommit(tx, announce); err != nil || !t.Probe {
+		return err
+	}
+	errUndo := errors.New("back to the savepoint")
+	err := tx.Transaction(func(tx *gorm.DB) error { return cmp.Or(applock.AfterCommit(tx, announce), errUndo) })
+	if errors.Is(err, errUndo) {
+		return nil
+	}
+	return err
 }
 
 func (a account) plus(amount int64) account { return account{a.ID, a.Balance + amount, a.Version + 1} }

@@ -8,6 +8,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/go-sql-driver/mysql"
 	"github.com/stretchr/testify/require"
 	"gorm.io/gorm"
 
@@ -27,7 +28,7 @@ type cluster struct {
 	lastID  atomic.Int64
 
 	mu      sync.Mutex
-	history history
+	history *history
 }
 
 // node is a place for a worker. Each has its own proxy, so the others outlive its network.
@@ -37,13 +38,12 @@ type node struct {
 	process  atomic.Pointer[process]
 }
 
-// newCluster starts one worker for each principal.
-func newCluster(t *testing.T, db *testdb.Database, principals ...string) *cluster {
+// newCluster starts the workers, whose settings it completes.
+func newCluster(t *testing.T, db *testdb.Database, workers ...workerSettings) *cluster {
 	t.Helper()
-	c := &cluster{t: t, db: db, admin: db.Open(t), started: time.Now(),
-		history: history{operations: map[int64]*operation{}, deliveries: map[int64]int{}}}
+	c := &cluster{t: t, db: db, admin: db.Open(t), started: time.Now(), history: newHistory()}
 	require.NoError(t, c.admin.Use(applock.New()))
-	require.NoError(t, c.admin.AutoMigrate(&account{}, &entry{}))
+	require.NoError(t, c.admin.AutoMigrate(&account{}, &entry{}, &mark{}))
 	require.NoError(t, once.Migrate(c.admin))
 	require.NoError(t, outbox.Migrate(c.admin))
 	require.NoError(t, c.admin.Create(new(openingAccounts())).Error)
@@ -51,9 +51,17 @@ func newCluster(t *testing.T, db *testdb.Database, principals ...string) *cluste
 	require.NoError(t, err)
 	pool.SetMaxIdleConns(0) // so that any lasting session is a worker's
 
-	for _, principal := range principals {
+	for number, settings := range workers {
 		proxied, proxy := db.Proxied(t)
-		n := &node{settings: workerSettings{string(db.Engine), proxied.DSN, principal}, proxy: proxy}
+		settings.Engine, settings.DSN, settings.Number = string(db.Engine), proxied.DSN, number
+		if db.Engine == testdb.MySQL && number > 0 {
+			// One worker prepares each statement, as the driver does by default. That is slow.
+			config, err := mysql.ParseDSN(settings.DSN)
+			require.NoError(t, err)
+			config.InterpolateParams = true
+			settings.DSN = config.FormatDSN()
+		}
+		n := &node{settings: settings, proxy: proxy}
 		c.nodes = append(c.nodes, n)
 		c.respawn(n)
 	}
@@ -68,23 +76,23 @@ func openingAccounts() (accounts []account) {
 }
 
 func (c *cluster) respawn(n *node) {
-	p := spawn(c.t, n.settings, func(id int64) {
+	p := spawn(c.t, n.settings, func(said notice) {
 		c.mu.Lock()
 		defer c.mu.Unlock()
-		c.history.deliveries[id]++
+		c.history.note(said)
 	})
 	// A fault during start-up would end the worker, so none may come before it answers.
-	require.Equal(c.t, acknowledged, p.call(ping, transfer{}, func(event) {}).wait().Outcome)
+	require.Equal(c.t, acknowledged, p.call(ping, request{}, func(event) {}).wait().Outcome)
 	n.process.Store(p)
 }
 
-// start sends a transfer to a worker. Its outcome is recorded when the call is waited for.
-func (c *cluster) start(node int, t transfer) *call {
+// start sends a request to a worker. Its outcome is recorded when the call is waited for.
+func (c *cluster) start(node int, r request) *call {
 	called := time.Since(c.started)
-	return c.nodes[node].process.Load().call(begin, t, func(e event) {
+	return c.nodes[node].process.Load().call(begin, r, func(e event) {
 		c.mu.Lock()
 		defer c.mu.Unlock()
-		c.history.add(t, attempt{event: e, called: called, returned: time.Since(c.started)})
+		c.history.add(r, attempt{event: e, called: called, returned: time.Since(c.started)})
 	})
 }
 
@@ -99,7 +107,8 @@ func (c *cluster) finish() *history {
 	}
 	require.NoError(c.t, c.admin.Find(&c.history.ledger).Error)
 	require.NoError(c.t, c.admin.Find(&c.history.accounts).Error)
-	return &c.history
+	require.NoError(c.t, c.admin.Order("id").Find(&c.history.marks).Error)
+	return c.history
 }
 
 // awaitDrain is patient for as long as the backlog shrinks.

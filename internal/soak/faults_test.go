@@ -6,14 +6,17 @@ import (
 	"time"
 
 	"github.com/stretchr/testify/require"
+
+	"github.com/gorm-applock/applock"
 )
 
 const (
 	// survivors is how many workers are never killed, so that their leaks add up.
-	survivors  = 2
-	faultTries = 100
-	// longStall outlasts the plugin's clean-up, the lock timeout and the relay's lease.
+	survivors = 2
+	// longStall outlasts the plugin's clean-up, the lock timeout, two heartbeats and the relay's lease.
 	longStall = 6 * time.Second
+	// waitersChance is the time in which a successor that did not wait for Fence would write.
+	waitersChance = 30 * time.Millisecond
 )
 
 type fault struct {
@@ -36,11 +39,17 @@ var faultKinds = []fault{
 	{"cut-after-commit", func(s strike) bool { return s.await(s.proxy.CutAtCommit(true)) }, 0, 1},
 	{"stall", func(s strike) bool { return s.stall(s.shortStall()) }, 0, 1},
 	{"stall-at-commit", func(s strike) bool { return s.stallAtCommit(s.shortStall()) }, 0, 1},
+	{"freeze", func(s strike) bool { return s.freezeHolder(s.shortStall()) }, 0, 1},
+	{"takeover-before-fence", func(s strike) bool { return s.takeOver(beforeFence, false) }, 0, 1},
+	{"takeover-after-fence", func(s strike) bool { return s.takeOver(beforeWrite, false) }, 0, 1},
+	{"frozen-takeover-before-fence", func(s strike) bool { return s.takeOver(beforeFence, true) }, 0, 1},
+	{"frozen-takeover-after-fence", func(s strike) bool { return s.takeOver(beforeWrite, true) }, 0, 1},
 	{"long-stall", func(s strike) bool { return s.stall(longStall) }, 5, 20},
 	{"long-stall-at-commit", func(s strike) bool { return s.stallAtCommit(longStall) }, 10, 20},
+	{"long-freeze", func(s strike) bool { return s.freezeHolder(longStall) }, 15, 20},
 }
 
-// schedule deals the kinds in shuffled rounds, so that a short run has them all but the long stalls.
+// schedule deals the kinds in shuffled rounds, so that a short run has them all but the long ones.
 func schedule(n int, random *rand.Rand) (faults []fault) {
 	for round := 0; len(faults) < n; round++ {
 		for _, i := range random.Perm(len(faultKinds)) {
@@ -61,7 +70,7 @@ type strike struct {
 }
 
 func (c *cluster) inject(f fault, random *rand.Rand) {
-	for range faultTries {
+	for deadline := time.Now().Add(patience); time.Now().Before(deadline); {
 		require.False(c.t, c.t.Failed(), "stopped before %s", f.name)
 		if f.cause(strike{cluster: c, random: random}.among(0)) {
 			return
@@ -77,27 +86,33 @@ func (s strike) among(first int) strike {
 	return s
 }
 
-// holder starts a transfer and stops it between its reads and writes. It is nil if the
-// transfer did not get that far.
-func (s strike) holder() *call {
-	t := s.newTransfer(s.random)
-	t.Pause = true
-	if c := s.start(s.target, t); c.awaitPause() {
+// holder starts a request on one of the paths, and stops it between its reads and writes. It is
+// nil if the request did not get that far.
+func (s strike) holder(paths []path) *call {
+	r := s.newRequest(s.random, pick(s.random, paths))
+	r.Pause = beforeWrite
+	if c := s.start(s.target, r); c.awaitPause() {
 		return c
 	}
 	return nil
 }
 
-// doom does harm to a transfer that holds its locks, which must then not commit.
-func (s strike) doom(harm func(victim *call)) bool {
-	victim := s.holder()
+// harm does something to a holder that it must not survive.
+func (s strike) harm(paths []path, do func(victim *call)) bool {
+	victim := s.holder(paths)
 	if victim == nil {
 		return false
 	}
-	harm(victim)
+	do(victim)
 	victim.signal(resume)
-	require.NotEqual(s.t, acknowledged, victim.wait().Outcome, "a transfer outlived its worker, session or context")
+	s.requireFailure(victim)
 	return true
+}
+
+// requireFailure allows a leader to succeed in a later term.
+func (s strike) requireFailure(victim *call) {
+	e := victim.wait()
+	require.False(s.t, e.Outcome == acknowledged && e.Term == victim.paused.Term, "a holder outlived its worker, session or context: %+v", e)
 }
 
 // await fails on a timeout: under load every worker commits, and an armed proxy would
@@ -118,7 +133,7 @@ func (s strike) replaceWorker() {
 
 func (s strike) killWorker() bool {
 	s = s.among(survivors)
-	return s.doom(func(*call) { s.replaceWorker() })
+	return s.harm(allPaths, func(*call) { s.replaceWorker() })
 }
 
 func (s strike) killWorkerAtCommit() bool {
@@ -132,32 +147,37 @@ func (s strike) killWorkerAtCommit() bool {
 }
 
 func (s strike) killSession() bool {
-	return s.doom(func(victim *call) {
-		s.db.Kill(s.t, victim.session)
-		require.Eventually(s.t, func() bool { return !slices.Contains(s.db.Sessions(s.t), victim.session) }, patience, time.Millisecond)
-	})
+	return s.harm(allPaths, func(victim *call) { s.endSession(victim.paused.Session) })
 }
 
-func (s strike) restartServer() bool { return s.doom(func(*call) { s.db.Restart(s.t) }) }
+func (s strike) endSession(id int64) {
+	s.db.Kill(s.t, id)
+	require.Eventually(s.t, func() bool { return !slices.Contains(s.db.Sessions(s.t), id) }, patience, time.Millisecond)
+}
 
-func (s strike) cut() bool { return s.doom(func(*call) { s.proxy.Cut() }) }
+func (s strike) restartServer() bool { return s.harm(allPaths, func(*call) { s.db.Restart(s.t) }) }
 
-func (s strike) cancelHolder() bool { return s.doom(func(victim *call) { victim.signal(cancel) }) }
+func (s strike) cut() bool { return s.harm(allPaths, func(*call) { s.proxy.Cut() }) }
+
+// cancelHolder picks a transfer, as a handle outlasts the context that it was taken with.
+func (s strike) cancelHolder() bool {
+	return s.harm(transferPaths, func(victim *call) { victim.signal(cancel) })
+}
 
 // cancelAtRandom lands anywhere from the queue to COMMIT, or too late to count.
 func (s strike) cancelAtRandom() bool {
-	t := s.newTransfer(s.random)
-	t.CancelAfter = 1 + time.Duration(s.random.Int64N(int64(10*time.Millisecond)))
-	return s.start(s.target, t).wait().Canceled
+	r := s.newRequest(s.random, pick(s.random, allPaths))
+	r.CancelAfter = 1 + time.Duration(s.random.Int64N(int64(10*time.Millisecond)))
+	return s.start(s.target, r).wait().Canceled
 }
 
 func (s strike) shortStall() time.Duration {
 	return time.Duration(10+s.random.IntN(190)) * time.Millisecond
 }
 
-// stall silences the network under a transfer that holds its locks and has yet to write.
+// stall silences the network under a request that holds its locks and has yet to write.
 func (s strike) stall(length time.Duration) bool {
-	victim := s.holder()
+	victim := s.holder(allPaths)
 	if victim == nil {
 		return false
 	}
@@ -175,6 +195,54 @@ func (s strike) stallAtCommit(length time.Duration) bool {
 	s.await(stalled)
 	s.endure(length)
 	return true
+}
+
+// freezeHolder stops a holder's whole process, which keeps its connections and so its locks.
+func (s strike) freezeHolder(length time.Duration) bool {
+	victim := s.holder(allPaths)
+	if victim == nil {
+		return false
+	}
+	thaw := s.process.Load().freeze()
+	victim.signal(resume)
+	time.Sleep(length)
+	thaw()
+	victim.wait()
+	return true
+}
+
+// takeOver ends the session that has a holder's session lock, but not that of its transaction, as
+// the server's idle limit does. Another worker then asks for the name, first with a try and then
+// with a wait, before the old holder goes on to write.
+func (s strike) takeOver(at pausePoint, frozen bool) bool {
+	name := shardName(s.random.IntN(shardCount))
+	start := func(node int, p path, at pausePoint) *call {
+		return s.start(node, request{ID: s.lastID.Add(1), Path: p, Pause: at, Hold: hold{Name: name, IgnoreLoss: true}})
+	}
+	victim := start(s.target, pick(s.random, sessionPaths), at)
+	if !victim.awaitPause() {
+		return false
+	}
+	thaw := func() {}
+	if frozen {
+		thaw = s.process.Load().freeze()
+	}
+	locks, err := applock.Inspect(s.admin, name)
+	require.NoError(s.t, err)
+	holder := slices.IndexFunc(locks, func(l applock.LockInfo) bool { return l.Granted })
+	if holder >= 0 {
+		s.endSession(locks[holder].SessionID)
+	}
+	rival := (s.target + 1) % len(s.nodes)
+	tried := start(rival, viaTry, "").wait().Outcome
+	waiter := start(rival, pick(s.random, []path{viaSessionLock, viaHandle, viaLead}), "")
+	time.Sleep(waitersChance)
+	thaw()
+	victim.signal(resume)
+	s.requireFailure(victim)
+	waiter.wait()
+	// Without Fence, nothing should hold up the rival.
+	return holder >= 0 && (tried == acknowledged || tried == busy && !s.settings.NoFence)
 }
 
 // endure lets a stall last. The worker's callers give up early in every long one, and in

@@ -1,7 +1,6 @@
 package soak_test
 
 import (
-	"fmt"
 	"slices"
 	"time"
 )
@@ -9,14 +8,23 @@ import (
 // history is all that the checks look at: what clients were told, and what is stored.
 type history struct {
 	operations map[int64]*operation
-	deliveries map[int64]int
-	ledger     []entry
-	accounts   []account
+	// deliveries and afterCommits count by transfer.
+	deliveries, afterCommits map[int64]int
+	locksLost                int
+	reported                 []string
+
+	ledger   []entry
+	accounts []account
+	marks    []mark // in order of ID
 }
 
-// operation is a transfer and every time that it was sent.
+func newHistory() *history {
+	return &history{operations: map[int64]*operation{}, deliveries: map[int64]int{}, afterCommits: map[int64]int{}}
+}
+
+// operation is a request and every time that it was sent.
 type operation struct {
-	transfer
+	request
 	attempts []attempt
 }
 
@@ -25,50 +33,38 @@ type attempt struct {
 	called, returned time.Duration
 }
 
-func (h *history) add(t transfer, a attempt) {
-	if h.operations[t.ID] == nil {
-		h.operations[t.ID] = &operation{transfer: t}
+func (h *history) add(r request, a attempt) {
+	if h.operations[r.ID] == nil {
+		h.operations[r.ID] = &operation{request: r}
 	}
-	h.operations[t.ID].attempts = append(h.operations[t.ID].attempts, a)
+	h.operations[r.ID].attempts = append(h.operations[r.ID].attempts, a)
+}
+
+func (h *history) note(n notice) {
+	switch {
+	case n.Delivered != 0:
+		h.deliveries[n.Delivered]++
+	case n.AfterCommit != 0:
+		h.afterCommits[n.AfterCommit]++
+	case n.LockLost:
+		h.locksLost++
+	default:
+		h.reported = append(h.reported, n.Violation)
+	}
+}
+
+func (o *operation) ended(how outcome) bool {
+	return slices.ContainsFunc(o.attempts, func(a attempt) bool { return a.Outcome == how })
 }
 
 // outcome is the most that any attempt allows.
 func (o *operation) outcome() outcome {
-	for _, best := range []outcome{acknowledged, commitUnknown, workerKilled} {
-		if slices.ContainsFunc(o.attempts, func(a attempt) bool { return a.Outcome == best }) {
+	for _, best := range []outcome{acknowledged, commitUnknown, workerKilled, busy} {
+		if o.ended(best) {
 			return best
 		}
 	}
 	return failed
 }
 
-func (h *history) acknowledgedByPath() map[path]int {
-	counts := map[path]int{}
-	for _, o := range h.operations {
-		if o.outcome() == acknowledged {
-			counts[o.Path]++
-		}
-	}
-	return counts
-}
-
-func (h *history) summary() string {
-	outcomes := map[outcome]int{}
-	var aborted, replays, repeats int
-	for _, o := range h.operations {
-		outcomes[o.outcome()]++
-		if o.Abort && o.outcome() == failed {
-			aborted++
-		}
-		for _, a := range o.attempts {
-			if a.Replayed {
-				replays++
-			}
-		}
-	}
-	for _, n := range h.deliveries {
-		repeats += n - 1
-	}
-	return fmt.Sprintf("%d transfers %v, %d of the failed were meant to; acknowledged by path %v; %d committed; %d replays; %d messages and %d repeats",
-		len(h.operations), outcomes, aborted, h.acknowledgedByPath(), len(h.ledger), replays, len(h.deliveries), repeats)
-}
+func (o *operation) mayHaveCommitted() bool { return o.outcome() != failed && o.outcome() != busy }

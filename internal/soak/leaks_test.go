@@ -15,6 +15,9 @@ import (
 // requireNoLeaks looks for locks and transactions while the workers' idle connections are
 // still open, because closing them would free whatever they were left with.
 func (c *cluster) requireNoLeaks() {
+	// First while the background locks keep the shared connections open, for the same reason.
+	require.NoError(c.t, eventually(func() error { return c.areFree(requestLockNames()) }))
+	c.askAll(retire)
 	c.askAll(settle)
 	require.NoError(c.t, eventually(c.serverHoldsNothing))
 	c.askAll(shed)
@@ -28,7 +31,7 @@ func (c *cluster) requireNoLeaks() {
 
 func (c *cluster) askAll(v verb) {
 	for i, n := range c.nodes {
-		e := n.process.Load().call(v, transfer{}, func(event) {}).wait()
+		e := n.process.Load().call(v, request{}, func(event) {}).wait()
 		require.Equal(c.t, acknowledged, e.Outcome, "worker %d: %s", i, e.Error)
 	}
 }
@@ -47,7 +50,38 @@ func (c *cluster) serverHoldsNothing() error {
 	if len(busy) > 0 {
 		return fmt.Errorf("sessions left with a statement, transaction or lock: %v", busy)
 	}
-	return applock.WithAppLocks(c.admin, allLockNames(), func(*gorm.DB) error { return nil }, applock.Timeout(0))
+	return c.areFree(allLockNames())
+}
+
+func (c *cluster) areFree(names []string) error {
+	return applock.WithAppLocks(c.admin, names, func(*gorm.DB) error { return nil }, applock.Timeout(0))
+}
+
+// requestLockNames are the names that requests can take.
+func requestLockNames() []string {
+	names := []string{semaphoreName}
+	for slot := 2; slot <= slotCount; slot++ {
+		names = append(names, fmt.Sprintf("%s:%%slot%d", semaphoreName, slot))
+	}
+	for shard := range shardCount {
+		names = append(names, shardName(shard))
+	}
+	return append(withCompanions(names), accountLockNames()...)
+}
+
+func allLockNames() []string {
+	names := []string{leaderName}
+	for number := range workerCount {
+		names = append(names, ownName(number))
+	}
+	return append(withCompanions(names), requestLockNames()...)
+}
+
+func withCompanions(names []string) (all []string) {
+	for _, name := range names {
+		all = append(all, name, name+":%fence")
+	}
+	return all
 }
 
 func (w *worker) holdsNothing() error {

@@ -22,16 +22,16 @@ func accountModel(id int64) porcupine.Model {
 
 // checkLinearizable takes the accounts one by one, which keeps long histories tractable.
 // The ledger says which open transfers count, and ties a transfer's two halves together.
-func (h *history) checkLinearizable(f findings, committed map[int64]seen) {
+func (h *history) checkLinearizable(f findings, committed map[int64]entry) {
 	byAccount := map[int64][]porcupine.Operation{}
 	add := func(read account, amount, called, returned int64) {
 		byAccount[read.ID] = append(byAccount[read.ID], porcupine.Operation{Input: amount, Output: read, Call: called, Return: returned})
 	}
 	for id, o := range h.operations {
-		if read, found := committed[id]; found {
+		if e, found := committed[id]; found {
 			called, returned := o.span()
-			add(account{o.From, read.FromBalance, read.FromVersion}, -o.Amount, called, returned)
-			add(account{o.To, read.ToBalance, read.ToVersion}, o.Amount, called, returned)
+			add(account{e.FromID, e.Seen.FromBalance, e.Seen.FromVersion}, -o.Transfer.Amount, called, returned)
+			add(account{e.ToID, e.Seen.ToBalance, e.Seen.ToVersion}, o.Transfer.Amount, called, returned)
 		}
 	}
 	for _, final := range h.accounts {

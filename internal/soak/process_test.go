@@ -26,7 +26,7 @@ type process struct {
 	calls    sync.Map // call number to chan event
 }
 
-func spawn(t *testing.T, settings workerSettings, delivered func(id int64)) *process {
+func spawn(t *testing.T, settings workerSettings, notified func(notice)) *process {
 	t.Helper()
 	binary, err := os.Executable()
 	require.NoError(t, err)
@@ -42,15 +42,15 @@ func spawn(t *testing.T, settings workerSettings, delivered func(id int64)) *pro
 	require.NoError(t, err)
 	require.NoError(t, p.cmd.Start())
 	t.Cleanup(p.kill)
-	go p.listen(json.NewDecoder(output), delivered)
+	go p.listen(json.NewDecoder(output), notified)
 	return p
 }
 
-func (p *process) listen(output *json.Decoder, delivered func(id int64)) {
+func (p *process) listen(output *json.Decoder, notified func(notice)) {
 	defer close(p.exited)
 	for e := (event{}); output.Decode(&e) == nil; e = (event{}) {
-		if e.Delivered != 0 {
-			delivered(e.Delivered)
+		if e.Notice != (notice{}) {
+			notified(e.Notice)
 		} else if events, ok := p.calls.Load(e.Call); ok {
 			events.(chan event) <- e
 		}
@@ -74,23 +74,23 @@ type call struct {
 	number  int64
 	events  chan event
 	record  func(event)
-	session int64 // known once it has paused
+	paused  event
 }
 
-func (p *process) call(v verb, t transfer, record func(event)) *call {
+func (p *process) call(v verb, r request, record func(event)) *call {
 	const pauseAndOutcome = 2
 	c := &call{process: p, number: p.lastCall.Add(1), events: make(chan event, pauseAndOutcome), record: record}
 	p.calls.Store(c.number, c.events)
-	p.send(command{Verb: v, Call: c.number, Transfer: t})
+	p.send(command{Verb: v, Call: c.number, Request: r})
 	return c
 }
 
 func (c *call) signal(v verb) { c.process.send(command{Verb: v, Call: c.number}) }
 
-// awaitPause says whether the transfer now holds its locks. If not, it has ended.
+// awaitPause says whether the request now holds its locks. If not, it has ended.
 func (c *call) awaitPause() bool {
-	c.session = c.wait().Session
-	return c.session != 0
+	c.paused = c.wait()
+	return c.paused.Outcome == ""
 }
 
 // wait returns the call's next event, and records it if it is the last.

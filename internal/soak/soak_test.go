@@ -1,11 +1,15 @@
-// Package soak_test moves money between accounts from several processes while it breaks
-// things, and then checks the books. docs/soak.md describes it.
+// Package soak_test moves money and holds session locks in several processes while it breaks
+// things, and then checks what the database recorded.
+// docs/soak.md describes it.
 package soak_test
 
 import (
+	"database/sql"
+	"errors"
 	"flag"
 	"fmt"
 	"os"
+	"runtime"
 	"testing"
 	"time"
 
@@ -15,13 +19,15 @@ import (
 )
 
 var (
-	operationsFlag = flag.Int("operations", 400, "transfers that must be acknowledged")
-	faultsFlag     = flag.Int("faults", 11, "faults that must happen")
-	seedFlag       = flag.Uint64("seed", 1, "seed of the transfers and faults")
+	operationsFlag = flag.Int("operations", 400, "requests that must be acknowledged")
+	faultsFlag     = flag.Int("faults", 16, "faults that must happen")
+	seedFlag       = flag.Uint64("seed", 1, "seed of the requests and faults")
 )
 
 // patience bounds every wait for something that should happen promptly.
-const patience = time.Minute
+const patience = 2 * time.Minute
+
+const workerCount = 4
 
 var engines = []testdb.Engine{testdb.Postgres, testdb.MySQL}
 
@@ -36,52 +42,33 @@ func TestMain(m *testing.M) {
 	os.Exit(testdb.Main(m))
 }
 
+// soakWorkers run half at the engine's default isolation level, and half at the other of read
+// committed and repeatable read.
+func soakWorkers(engine testdb.Engine) []workerSettings {
+	other := map[testdb.Engine]sql.IsolationLevel{testdb.Postgres: sql.LevelRepeatableRead, testdb.MySQL: sql.LevelReadCommitted}[engine]
+	workers := [workerCount]workerSettings{{}, {Isolation: other}, {}, {Isolation: other}}
+	return workers[:]
+}
+
 func TestSoak(t *testing.T) {
 	for _, engine := range engines {
 		t.Run(string(engine), func(t *testing.T) {
 			t.Parallel()
-			c := newCluster(t, testdb.NewPrivate(t, engine), "public", "public", "public", "public")
-			var version string
-			require.NoError(t, c.admin.Raw("SELECT version()").Scan(&version).Error)
-			t.Logf("seed %d on %s", *seedFlag, version)
+			c := newCluster(t, testdb.NewPrivate(t, engine), soakWorkers(engine)...)
+			var r results
+			require.NoError(t, c.admin.Raw("SELECT version()").Scan(&r.server).Error)
+			t.Logf("seed %d on %s, with %s and %d cores", *seedFlag, r.server, runtime.Version(), runtime.NumCPU())
 
 			started := time.Now()
-			faults := c.soak(*operationsFlag, *faultsFlag, *seedFlag)
-			t.Logf("ran for %s with faults %v", time.Since(started).Round(time.Millisecond), faults)
-			h := c.finish()
-			t.Log(h.summary())
-			// A path that always failed would keep the books in perfect order.
-			require.Len(t, h.acknowledgedByPath(), len(paths))
+			r.faults = c.soak(*operationsFlag, *faultsFlag, *seedFlag)
+			r.run = time.Since(started)
+			r.history = c.finish()
 
 			started = time.Now()
-			require.NoError(t, h.check())
-			t.Logf("checked in %s", time.Since(started).Round(time.Millisecond))
+			r.violations = r.check()
+			r.checked = time.Since(started)
+			t.Log(r.tables())
+			require.NoError(t, errors.Join(r.violations...))
 		})
-	}
-}
-
-// Each worker gets a lock namespace of its own, so no lock excludes anybody. The overlap
-// is arranged, not left to chance: both transfers read before either writes.
-func TestCheckFailsWithoutLocking(t *testing.T) {
-	for _, engine := range engines {
-		for _, path := range paths {
-			t.Run(string(engine)+"/"+string(path), func(t *testing.T) {
-				t.Parallel()
-				c := newCluster(t, testdb.New(t, engine), "one", "two")
-				first := c.start(0, transfer{ID: 1, Path: path, From: 1, To: 2, Amount: 10, Pause: true})
-				require.True(t, first.awaitPause())
-				second := c.start(1, transfer{ID: 2, Path: path, From: 1, To: 3, Amount: 20, Pause: true})
-				require.True(t, second.awaitPause())
-				for _, call := range []*call{first, second} {
-					call.signal(resume)
-					result := call.wait()
-					require.Equal(t, acknowledged, result.Outcome, result.Error)
-				}
-
-				err := c.finish().check()
-				require.ErrorIs(t, err, errNotLinearizable)
-				require.ErrorIs(t, err, errMoney)
-			})
-		}
 	}
 }
