@@ -151,6 +151,21 @@ func TestUpgrade(t *testing.T) {
 	}
 }
 
+// A relay that runs only while its process is the leader starts many times on one pool.
+func TestRelayStartsAgainAfterTheUpgrade(t *testing.T) {
+	testdb.Each(t, func(t *testing.T, d *testdb.Database) {
+		d.RunScript(t, "testdata/v1."+string(d.Engine)+".sql")
+		admin, db, in := d.Open(t), d.Open(t, &gorm.Config{PrepareStmt: true}), newInbox()
+		for range 2 {
+			add(t, admin, outbox.Message{Key: "k"})
+			stop := start(t, db, in.deliver, outbox.OnError(func(err error) { t.Error(err) }))
+			receive(t, in)
+			stop()
+			require.NoError(t, outbox.Migrate(admin))
+		}
+	})
+}
+
 func TestUpgradeGivesWayToAnOpenTransaction(t *testing.T) {
 	testdb.Each(t, func(t *testing.T, d *testdb.Database) {
 		if d.Babelfish {

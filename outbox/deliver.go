@@ -16,17 +16,31 @@ type outcome struct {
 	err     error
 }
 
-// work delivers from queue until it is closed.
-func (r *Relay) work(ctx context.Context, queue <-chan leased, outcomes chan<- outcome) {
-	for m := range queue {
+// work delivers until the queue is closed and empty.
+func (d *dispatcher) work(ctx context.Context) {
+	for m, ok := d.next(); ok; m, ok = d.next() {
 		o := outcome{leased: m, skipped: true}
-		if ctx.Err() == nil && !r.tooLate(m) {
-			o.err = r.try(ctx, m)
+		if ctx.Err() == nil && !d.tooLate(m) {
+			o.err = d.try(ctx, m)
 			o.skipped = o.err != nil && ctx.Err() != nil
 		}
 		o.Payload = nil
-		outcomes <- o
+		d.outcomes <- o
 	}
+}
+
+// next waits for a message, and prefers an urgent one.
+func (d *dispatcher) next() (m leased, ok bool) {
+	select {
+	case m = <-d.urgent:
+		return m, true
+	default:
+	}
+	select {
+	case m, ok = <-d.urgent:
+	case m, ok = <-d.queue:
+	}
+	return m, ok
 }
 
 // tooLate reports whether too little of m's lease is left to start its delivery.

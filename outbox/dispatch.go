@@ -23,9 +23,10 @@ const (
 type dispatcher struct {
 	*Relay
 	store *store
-	// Both channels have room for all that can be held, so no send blocks.
-	queue    chan leased
-	outcomes chan outcome
+	// The channels have room for all that can be held, so no send blocks. urgent is for the one
+	// suspect that is being retried: behind the queue, each suspect would wait for a whole batch.
+	queue, urgent chan leased
+	outcomes      chan outcome
 
 	// held has the seq of each message from its claim until its outcome is recorded.
 	held     map[int64]bool
@@ -42,6 +43,7 @@ func newDispatcher(r *Relay, s *store) *dispatcher {
 		Relay:     r,
 		store:     s,
 		queue:     make(chan leased, room),
+		urgent:    make(chan leased, 1),
 		outcomes:  make(chan outcome, room),
 		held:      map[int64]bool{},
 		followers: map[int64][]leased{},
@@ -94,7 +96,7 @@ func (d *dispatcher) claim(ctx context.Context) (pause time.Duration, err error)
 	if err != nil {
 		return 0, fmt.Errorf("claim: %w", err)
 	}
-	d.enqueue(ctx, msgs)
+	d.enqueue(ctx, d.queue, msgs)
 	pause = max(d.untilScan(), linger)
 	if len(msgs) < len(candidates) {
 		suspects, err := d.store.findSuspects(ctx, candidates)
@@ -114,10 +116,10 @@ func (d *dispatcher) claim(ctx context.Context) (pause time.Duration, err error)
 }
 
 // enqueue gives the messages of one claim to the workers.
-func (d *dispatcher) enqueue(ctx context.Context, msgs []leased) {
+func (d *dispatcher) enqueue(ctx context.Context, queue chan<- leased, msgs []leased) {
 	for _, m := range msgs {
 		d.held[m.seq] = true
-		d.queue <- m
+		queue <- m
 	}
 	if len(msgs) > 0 && d.tooLate(msgs[0]) {
 		d.report(ctx, fmt.Errorf("a claim took %v, which is over half of Lease(%v), so its messages go back undelivered; set a longer Lease",
@@ -156,7 +158,7 @@ func (d *dispatcher) wait(ctx context.Context, pause time.Duration) {
 			return
 		}
 		patience := d.lease / 20 // half of what a delivery leaves of its lease
-		if d.hungry() {
+		if d.hungry() || d.retryFinished() {
 			patience = linger
 		}
 		if sooner := time.Now().Add(patience); sooner.Before(deadline) {

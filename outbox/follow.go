@@ -68,7 +68,7 @@ func (d *dispatcher) claimFollowers(ctx context.Context) error {
 	}
 	if all {
 		d.dropRecorded()
-		d.enqueue(ctx, next)
+		d.enqueue(ctx, d.queue, next)
 	}
 	return err
 }

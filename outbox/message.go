@@ -91,7 +91,7 @@ func (t Table) AddAfter(tx *gorm.DB, delay time.Duration, msgs ...Message) error
 	switch {
 	case err == nil:
 		return nil
-	case strings.Contains(err.Error(), "not_before"):
+	case lacksDelays(err):
 		return fmt.Errorf("outbox: add to %s: AddAfter needs the column that Migrate or UpgradeDDL adds: %w", t, err)
 	default:
 		return fmt.Errorf("outbox: add to %s: %w", t, err)

@@ -63,7 +63,7 @@ func (r *Relay) Run(ctx context.Context) error {
 	defer running.Delete(d)
 	var workers sync.WaitGroup
 	for range r.concurrency {
-		workers.Go(func() { r.work(ctx, d.queue, d.outcomes) })
+		workers.Go(func() { d.work(ctx) })
 	}
 
 	// A claim that was cut short would strand its messages for a whole lease.
@@ -84,7 +84,7 @@ func (r *Relay) Run(ctx context.Context) error {
 	}
 
 	close(d.queue)
-	r.work(ctx, d.queue, d.outcomes) // skips what is queued, though every worker may be busy
+	d.work(ctx) // skips what is queued, though every worker may be busy
 	d.finish(context.WithoutCancel(ctx))
 	workers.Wait()
 	return nil

@@ -37,6 +37,11 @@ func (d *dispatcher) exclusive() bool {
 	return len(d.suspects) > 0 && d.suspects[0].failures()+1 >= d.maxAttempts
 }
 
+// retryFinished reports whether the newest outcome lets the next suspect start.
+func (d *dispatcher) retryFinished() bool {
+	return len(d.suspects) > 0 && d.finished[len(d.finished)-1].seq == d.retried
+}
+
 // failures is a suspect's number of failed attempts, with that of the lease that ended.
 func (m leased) failures() int {
 	if m.token < 0 {
@@ -45,9 +50,9 @@ func (m leased) failures() int {
 	return m.attempts
 }
 
-// takeOver claims the next suspect, if none is running and a worker can start it at once.
+// takeOver claims the next suspect, unless one is being retried.
 func (d *dispatcher) takeOver(ctx context.Context) error {
-	for len(d.suspects) > 0 && !d.held[d.retried] && d.hungry() {
+	for len(d.suspects) > 0 && !d.held[d.retried] {
 		m := d.suspects[0]
 		last := m.failures()+1 >= d.maxAttempts
 		switch {
@@ -65,7 +70,7 @@ func (d *dispatcher) takeOver(ctx context.Context) error {
 			if len(msgs) > 0 {
 				d.reportTakeover(ctx, m)
 				d.retried, d.alone = m.seq, last
-				d.enqueue(ctx, msgs)
+				d.enqueue(ctx, d.urgent, msgs)
 			}
 		}
 		d.suspects = d.suspects[1:]

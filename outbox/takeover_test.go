@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"os"
 	"os/exec"
+	"slices"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -92,6 +93,28 @@ func TestLastAttemptOfASuspectRunsAlone(t *testing.T) {
 		awaitBacklog(t, db, 0, 0)
 		require.EqualValues(t, 42, started.Load())
 	})
+}
+
+func TestSuspectsDoNotWaitBehindABacklog(t *testing.T) {
+	const suspects, backlog = 8, 2000
+	db := open(t, testdb.New(t, testdb.SQLite))
+	add(t, db, slices.Repeat([]outbox.Message{{Topic: "suspect"}}, suspects)...)
+	require.NoError(t, db.Exec("UPDATE applock_outbox SET lease = 42").Error)
+	add(t, db, make([]outbox.Message, backlog)...)
+	var others atomic.Int64
+	retried := make(chan int64, suspects)
+	start(t, db, func(_ context.Context, m outbox.Message) error {
+		if m.Topic == "suspect" {
+			retried <- others.Load()
+		} else {
+			others.Add(1)
+			time.Sleep(20 * time.Millisecond) // so that the workers are busy
+		}
+		return nil
+	}, outbox.Concurrency(2))
+	for range suspects {
+		require.Less(t, receive(t, retried), int64(backlog/2), "each waits for a whole batch of the others")
+	}
 }
 
 func TestHandlerThatNeverReturns(t *testing.T) {

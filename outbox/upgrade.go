@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"slices"
+	"strings"
 
 	"github.com/gorm-applock/applock/internal/gormx"
 )
@@ -50,17 +51,16 @@ func (s *store) addDelays(ctx context.Context) (err error) {
 	return tx.Commit()
 }
 
-// inspect finds out whether the table has been upgraded, so that a relay works on either.
+// inspect finds out whether the table has been upgraded, so that a relay works on either. It names
+// the column, because PostgreSQL refuses a prepared SELECT * after the table has gained one.
 func (s *store) inspect(ctx context.Context) error {
-	rows, err := s.conn.QueryContext(ctx, s.render("SELECT * FROM {table} WHERE 1 = 0"))
-	if err != nil {
+	_, err := s.exec(ctx, "SELECT not_before FROM {table} WHERE 1 = 0")
+	if err != nil && !lacksDelays(err) {
 		return err
 	}
-	defer func() { _ = rows.Close() }()
-	names, err := rows.Columns()
-	if err = errors.Join(err, rows.Err()); err != nil {
-		return err
-	}
-	s.inspected, s.hasDelays = true, slices.Contains(names, "not_before")
+	s.inspected, s.hasDelays = true, err == nil
 	return nil
 }
+
+// lacksDelays reports whether a statement failed because the table has not been upgraded.
+func lacksDelays(err error) bool { return strings.Contains(err.Error(), "not_before") }
