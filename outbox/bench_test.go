@@ -40,6 +40,27 @@ func TestRoundTripsPerMessage(t *testing.T) { requireRoundTrips(t, numbered("k",
 
 func TestRoundTripsForOneKey(t *testing.T) { requireRoundTrips(t, numbered("k", 1, 1000), 1.1) }
 
+// With polls in quick succession, a round trip for each key and poll would show.
+func TestPollsJumpOverBusyKeysOnMySQL(t *testing.T) {
+	const keys, depth = 40, 300
+	d := testdb.New(t, testdb.MySQL)
+	db, in := open(t, d), newInbox()
+	add(t, db, numbered("k", keys, depth)...)
+	proxied, proxy := d.Proxied(t)
+	start(t, proxied.Open(t), func(ctx context.Context, m outbox.Message) error {
+		if m.Key == "k0" && m.Topic == "30" {
+			add(t, db, outbox.Message{Key: "k2 sorts between them"})
+		}
+		return in.deliver(ctx, m)
+	}, outbox.PollInterval(time.Nanosecond), outbox.Concurrency(1))
+	delivered := 0
+	for m := receive(t, in); m.Topic != ""; m = receive(t, in) {
+		delivered++
+		require.NotEqual(t, "40", m.Topic, "the busy keys hide the new one")
+	}
+	require.Less(t, float64(proxy.RoundTrips())/float64(delivered+len(in)), 0.5)
+}
+
 func requireRoundTrips(t *testing.T, msgs []outbox.Message, most float64) {
 	testdb.Each(t, func(t *testing.T, d *testdb.Database) {
 		db := open(t, d)

@@ -42,7 +42,8 @@ type dialect struct {
 	// heads takes a key and a limit. For that many of the {ready} keys after it, in order, it selects
 	// the key, its head's seq, and 1 if the head is due. It does not read through a long backlog.
 	heads string
-	// windowed is set if heads takes, before its limit, the most index entries to read.
+	// windowed is set if heads cannot jump from one key to the next. It then takes, before its
+	// limit, the keys of {except} and the most index entries to read.
 	windowed bool
 	// nextHeads selects, for the key of each of a list of seq, its oldest undelivered seq or 0.
 	nextHeads func(seqs string) string

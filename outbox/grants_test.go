@@ -52,6 +52,33 @@ func TestDocumentedGrants(t *testing.T) {
 	}, testdb.Postgres, testdb.MySQL, testdb.SQLServer)
 }
 
+func TestDocumentedGrantsToCreateTheTable(t *testing.T) {
+	testdb.Each(t, func(t *testing.T, d *testdb.Database) {
+		if d.Babelfish {
+			t.Skip("Babelfish cannot grant CREATE TABLE")
+		}
+		require.NoError(t, outbox.Migrate(d.AsUser(t, map[testdb.Engine][]string{
+			testdb.Postgres:  {"CREATE ON SCHEMA public"},
+			testdb.MySQL:     {"CREATE, SELECT ON *"},
+			testdb.SQLServer: {"CREATE TABLE", "ALTER, SELECT ON SCHEMA::dbo"},
+		}[d.Engine]...).Open(t)))
+		require.NoError(t, addAfter(d.Open(t), time.Hour, outbox.Message{}))
+	}, testdb.Postgres, testdb.MySQL, testdb.SQLServer)
+}
+
+// On PostgreSQL no grant allows it: the user must own the table.
+func TestDocumentedGrantsToUpgrade(t *testing.T) {
+	testdb.Each(t, func(t *testing.T, d *testdb.Database) {
+		if d.Babelfish {
+			t.Skip("Babelfish cannot grant ALTER")
+		}
+		d.RunScript(t, "testdata/v1."+string(d.Engine)+".sql")
+		grants := map[testdb.Engine]string{testdb.MySQL: "SELECT, ALTER, CREATE, INSERT", testdb.SQLServer: "SELECT, ALTER"}[d.Engine]
+		require.NoError(t, outbox.Migrate(d.AsUser(t, grants+" ON applock_outbox").Open(t)))
+		require.NoError(t, addAfter(d.Open(t), time.Hour, outbox.Message{}))
+	}, testdb.MySQL, testdb.SQLServer)
+}
+
 func TestMigrateWithoutTheRightToUpgrade(t *testing.T) {
 	testdb.Each(t, func(t *testing.T, d *testdb.Database) {
 		d.RunScript(t, "testdata/v1."+string(d.Engine)+".sql")

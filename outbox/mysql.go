@@ -38,7 +38,7 @@ var mysql = dialect{
 	heads: `SELECT h.msg_key, h.seq, CASE WHEN m.due_at <= {now} AND h.seq = ` + mysqlOldest + ` THEN 1 ELSE 0 END
 FROM (
 	SELECT msg_key, MIN(seq) AS seq FROM (
-		SELECT msg_key, seq FROM {table} FORCE INDEX ({index}) WHERE {ready} AND msg_key > ? ORDER BY msg_key, seq LIMIT ?
+		SELECT msg_key, seq FROM {table} FORCE INDEX ({index}) WHERE {ready} AND msg_key > ?{except} ORDER BY msg_key, seq LIMIT ?
 	) part GROUP BY msg_key ORDER BY msg_key LIMIT ?
 ) h STRAIGHT_JOIN {table} m FORCE INDEX (PRIMARY) ON m.seq = h.seq
 ORDER BY h.msg_key`,

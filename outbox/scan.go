@@ -3,11 +3,16 @@ package outbox
 import (
 	"context"
 	"slices"
+	"strings"
 	"time"
 )
 
-// maxRecent bounds the memory of keys to look at again. Past it, another lap finds them.
-const maxRecent = 1 << 16
+const (
+	// maxRecent bounds the memory of keys to look at again. Past it, another lap finds them.
+	maxRecent = 1 << 16
+	// maxExcept bounds the keys that a lap leaves out of its windows.
+	maxExcept = 1 << 12
+)
 
 // scanner decides where a relay looks for messages.
 //
@@ -21,9 +26,19 @@ type scanner struct {
 	// lapEnd is when the last lap ended, and lapCost how long its queries took.
 	lapEnd  time.Time
 	lapCost time.Duration
-	// recent has the seq of delivered messages whose keys may have a new head.
-	recent      []int64
+	// recent are delivered messages whose keys may have a new head.
+	recent []position
+	// A windowed dialect needs a round trip to get past each long backlog. So its lap starts with
+	// the keys that were recent, which are in first, and then leaves them out, sorted in except.
+	first       []position
+	except      []string
 	moreUnkeyed bool
+}
+
+// position is a message's place in the order.
+type position struct {
+	key string
+	seq int64
 }
 
 // untilLap is how long the next lap can wait. A busy relay spaces its laps so that they take a
@@ -54,7 +69,7 @@ func (s *scanner) noteDelivered(m leased) {
 	switch {
 	case m.Key == "":
 	case len(s.recent) < maxRecent:
-		s.recent = append(s.recent, m.seq)
+		s.recent = append(s.recent, position{m.Key, m.seq})
 	default:
 		s.lapWanted = true
 	}
@@ -64,7 +79,7 @@ func (s *scanner) noteDelivered(m leased) {
 func (d *dispatcher) scan(ctx context.Context) (seqs []int64, err error) {
 	inLap := d.untilLap() == 0
 	if inLap && d.cursor == nil {
-		d.lapWanted, d.lapCost, d.recent = false, 0, nil
+		d.startLap()
 	}
 	if inLap {
 		defer func(began time.Time) { d.lapEnd, d.lapCost = time.Now(), d.lapCost+time.Since(began) }(time.Now())
@@ -84,18 +99,42 @@ func (d *dispatcher) scan(ctx context.Context) (seqs []int64, err error) {
 		seqs, d.moreUnkeyed = seqs[:min(len(seqs), batchSize)], len(seqs) >= batchSize
 	}
 	var heads []int64
-	if inLap {
+	switch {
+	case len(d.first) > 0:
+		heads, err = d.takeNextHeads(ctx, &d.first)
+	case inLap:
 		heads, err = d.continueLap(ctx)
-	} else if n := min(len(d.recent), batchSize); n > 0 {
-		heads, err = d.store.findNextHeads(ctx, d.recent[:n])
-		d.recent = d.recent[n:]
+	case len(d.recent) > 0:
+		heads, err = d.takeNextHeads(ctx, &d.recent)
 	}
 	return append(seqs, slices.DeleteFunc(heads, known)...), err
 }
 
+func (d *dispatcher) startLap() {
+	d.first, d.except = nil, nil
+	if d.store.windowed && len(d.recent) <= maxExcept {
+		d.first = d.recent
+		for _, p := range d.first {
+			d.except = append(d.except, p.key)
+		}
+		slices.Sort(d.except)
+	}
+	d.cursor, d.lapWanted, d.lapCost, d.recent = []byte{}, false, 0, nil
+}
+
+// takeNextHeads removes a batch from delivered, and returns the heads of its keys.
+func (d *dispatcher) takeNextHeads(ctx context.Context, delivered *[]position) ([]int64, error) {
+	seqs := make([]int64, min(len(*delivered), batchSize))
+	for i := range seqs {
+		seqs[i] = (*delivered)[i].seq
+	}
+	*delivered = (*delivered)[len(seqs):]
+	return d.store.findNextHeads(ctx, seqs)
+}
+
 // continueLap returns the due heads of the lap's next batch of keys.
 func (d *dispatcher) continueLap(ctx context.Context) (due []int64, _ error) {
-	heads, err := d.store.findHeads(ctx, d.cursor)
+	heads, err := d.store.findHeads(ctx, d.cursor, d.except)
 	if err != nil {
 		return nil, err
 	}
@@ -118,17 +157,20 @@ type head struct {
 	due bool
 }
 
-// findHeads returns the heads of the next batchSize keys, or of all that are left.
-func (s *store) findHeads(ctx context.Context, after []byte) (heads []head, _ error) {
+// findHeads returns the heads of the next batchSize keys, or of all that are left. It may leave
+// out the keys of except.
+func (s *store) findHeads(ctx context.Context, after []byte, except []string) (heads []head, _ error) {
 	const wide, narrow = 4096, 16
 	for window := wide; ; {
 		// No key has a zero, so the padding changes no comparison. It gives SQL Server one plan, and
 		// keeps an empty key from being NULL.
-		args := []any{append(slices.Clip(after), make([]byte, maxKey-len(after))...), batchSize - len(heads)}
+		query, args := s.heads, []any{append(slices.Clip(after), make([]byte, maxKey-len(after))...)}
 		if s.windowed {
-			args = slices.Insert(args, 1, any(window))
+			condition, keys := leaveOut(except, string(after))
+			query, args = strings.Replace(query, "{except}", condition, 1), append(append(args, keys...), window)
 		}
-		page, err := selectAll(ctx, s, func(h *head) []any { return []any{&h.key, &h.seq, &h.due} }, s.heads, args...)
+		args = append(args, batchSize-len(heads))
+		page, err := selectAll(ctx, s, func(h *head) []any { return []any{&h.key, &h.seq, &h.due} }, query, args...)
 		heads = append(heads, page...)
 		if !s.windowed || len(page) == 0 || len(heads) == batchSize {
 			return heads, err
@@ -140,6 +182,21 @@ func (s *store) findHeads(ctx context.Context, after []byte) (heads []head, _ er
 			window = wide
 		}
 	}
+}
+
+// leaveOut returns a condition that excludes those of the sorted keys that come next. MySQL turns
+// it into ranges of the index, as long as the list has under 1,000 values.
+func leaveOut(sorted []string, after string) (condition string, args []any) {
+	from, _ := slices.BinarySearch(sorted, after+"\x00")
+	var keys [][]byte
+	for _, key := range sorted[from:min(from+2*batchSize, len(sorted))] {
+		keys = append(keys, []byte(key))
+	}
+	if len(keys) == 0 {
+		return "", nil
+	}
+	marks, args := list(keys)
+	return " AND msg_key NOT IN " + marks, args
 }
 
 // findNextHeads returns the oldest undelivered messages of the keys of the given ones.
