@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"reflect"
 	"slices"
+	"strings"
 
 	"gorm.io/gorm"
 	"gorm.io/gorm/clause"
@@ -67,9 +68,12 @@ func (w *Walk) Next() (lookup Lookup, ok bool, err error) {
 		if w.last != nil {
 			stmt.Clauses["WHERE"] = Narrow(where, w.afterLast(), true)
 		}
-		delete(stmt.Clauses, "SELECT")
+		clauses := []string{"SELECT", "WHERE", "GROUP BY", "ORDER BY", "LIMIT"}
+		if _, grouped := stmt.Clauses["GROUP BY"]; !grouped && !stmt.Distinct && !mergesRows.MatchString(strings.Join(stmt.Selects, ",")) {
+			clauses = clauses[1:]
+		}
 		lookup = Lookup{model: w.model, engine: w.engine, perRow: true}
-		err = lookup.add(stmt, Read, nil)
+		err = lookup.add(stmt, Read, clauses...)
 		return where
 	})
 	return lookup, true, cmp.Or(dry.Find(reflect.New(w.dest.Type()).Interface()).Error, err)

@@ -27,7 +27,7 @@ func (p *Plan) Fence(e engine.UpsertFencer, stored []Row) (undo func()) {
 		if p.trusted {
 			stored = nil
 		}
-		held = m.among(e, columns, slices.Concat(stored, m.withFingerprints(p.inserted), m.withFingerprints(p.afterAll(stored))))
+		held = m.among(e, columns, slices.Concat(stored, m.withFingerprints(slices.Concat(p.inserted, p.reinserted, p.afterAll(stored)))))
 	}
 	return gormx.OnClause(stmt, "ON CONFLICT", func(c clause.Clause) clause.Clause {
 		// GORM turns an UpdateAll with nothing to update into DO NOTHING.

@@ -50,6 +50,8 @@ func (k NewKeys) Reset() {
 func (r *Registry) GeneratedNames(k NewKeys, d Declaration) (names []lock.Lock) {
 	if k.stmt.RowsAffected != int64(k.all) { // GORM may have given a key to the wrong record
 		return nil
+	} else if !OnOwnTable(k.stmt) { // the model's table may have had the key for long
+		return nil
 	}
 	add := func(m *Model, f *schema.Field, row Row) {
 		for _, t := range m.templates {

@@ -28,12 +28,14 @@ type Lookup struct {
 	perRow bool
 	// picks: the conditions may select other rows each time.
 	picks bool
+	// inexact: the statement may read more rows than the queries find.
+	inexact bool
 }
 
 // query has no columns in its Head yet.
 type query struct {
 	engine.Query
-	// selected is a list that the statement's ORDER BY may refer to, with a comma after it.
+	// selected, if the query needs it, is the statement's own select list, with a comma after it.
 	selected string
 	vars     []any
 }
@@ -41,14 +43,22 @@ type query struct {
 var (
 	selectWord = regexp.MustCompile(`(?i)\bselect\b`)
 	picksRows  = regexp.MustCompile(`(?is)\bselect\b.*\b(limit|top|fetch|skip\s+locked|readpast|tablesample)\b|\b(random|randomblob|rand|newid|uuid|gen_random_uuid|nextval)\s*\(`)
+	skipsRows  = regexp.MustCompile(`(?i)\b(skip\s+locked|readpast)\b`)
+	// fromTable finds the first table of a subquery, or a joined one.
+	fromTable = regexp.MustCompile(`(?i)\b(?:from|join)\s+(?:` + identifier + `\.)*(` + identifier + `)`)
+	// mergesRows matches a select list that makes one result of several rows.
+	mergesRows = regexp.MustCompile(`(?i)\bdistinct\b|\b(count|sum|min|max|avg|group_concat)\s*\(`)
+	rowLocking = regexp.MustCompile(`(?i)\b(for\s+(no\s+key\s+update|update|key\s+share|share)(\s+of\s+` + identifier + `(\s*,\s*` + identifier + `)*)?` +
+		`|lock\s+in\s+share\s+mode)(\s+skip\s+locked|\s+nowait)?\b`)
 )
 
 // Lookup builds the plan's look-up. A locking read's has the clauses in also too.
 func (p *Plan) Lookup(e engine.Engine, also ...string) (Lookup, error) {
 	l := Lookup{model: p.model, engine: e, perRow: p.query == nil}
 	if p.query != nil {
-		err := l.add(p.query, p.kind, also)
-		l.picks = p.kind != Read && !l.joined && p.model.keysAreNameable() && picksRows.MatchString(l.where)
+		keep := l.clausesFor(p.query, p.kind)
+		err := l.add(p.query, p.kind, append(keep, also...)...)
+		l.picks = p.kind != Read && !l.joined && p.model.keysAreNameable() && (picksRows.MatchString(l.where) || readsTable(l.where, p.stmt.Table))
 		l.perRow = l.picks
 		return l, err
 	}
@@ -56,7 +66,7 @@ func (p *Plan) Lookup(e engine.Engine, also ...string) (Lookup, error) {
 		for rows := range slices.Chunk(keyed.rows, e.MaxValues()/len(keyed.fields)) {
 			q := gormx.Scratch(p.stmt)
 			q.AddClause(clause.Where{Exprs: []clause.Expression{p.model.match(e, q, "", keyedRows{keyed.fields, rows})}})
-			if err := l.add(q, p.kind, nil); err != nil {
+			if err := l.add(q, p.kind, "WHERE"); err != nil {
 				return l, err
 			}
 		}
@@ -64,8 +74,43 @@ func (p *Plan) Lookup(e engine.Engine, also ...string) (Lookup, error) {
 	return l, nil
 }
 
-// add builds a query from the very clauses of a statement.
-func (l *Lookup) add(stmt *gorm.Statement, kind Kind, also []string) error {
+// readsTable reports whether conditions have a subquery on a table.
+func readsTable(where, table string) bool {
+	return selectWord.MatchString(where) && slices.ContainsFunc(fromTable.FindAllStringSubmatch(where, -1), func(found []string) bool {
+		return strings.EqualFold(unquoted(found[1]), table)
+	})
+}
+
+// clausesFor names the clauses that decide which rows a statement touches.
+func (l *Lookup) clausesFor(stmt *gorm.Statement, kind Kind) []string {
+	_, grouped := builtClause(stmt, kind, "GROUP BY").(clause.GroupBy)
+	limit, _ := builtClause(stmt, kind, "LIMIT").(clause.Limit)
+	if grouped || (limit.Offset <= 0 && (limit.Limit == nil || *limit.Limit < 0)) {
+		return []string{"WHERE"}
+	}
+	if selected := builtClause(stmt, kind, "SELECT"); selected != nil {
+		q := gormx.Scratch(stmt)
+		selected.Build(q)
+		list := q.SQL.String()
+		if mergesRows.MatchString(list) && !selectWord.MatchString(list) { // the limit counts results, and not rows
+			return []string{"WHERE"}
+		}
+		if l.inexact = strings.Contains(list, "(") || mergesRows.MatchString(list); mayReferToSelectList(stmt.Clauses["ORDER BY"].Expression) {
+			return []string{"SELECT", "WHERE", "ORDER BY", "LIMIT"}
+		}
+	}
+	return []string{"WHERE", "ORDER BY", "LIMIT"}
+}
+
+// mayReferToSelectList reports whether an ORDER BY has more than columns with their tables.
+func mayReferToSelectList(order clause.Expression) bool {
+	by, ok := order.(clause.OrderBy)
+	return order != nil && (!ok || by.Expression != nil ||
+		slices.ContainsFunc(by.Columns, func(c clause.OrderByColumn) bool { return c.Column.Raw || c.Column.Table == "" }))
+}
+
+// add builds a query from the tables of a statement, and those very clauses of it.
+func (l *Lookup) add(stmt *gorm.Statement, kind Kind, clauses ...string) error {
 	q, from := gormx.Scratch(stmt), sourceOf(stmt, kind)
 	maps.Copy(q.Clauses, stmt.Clauses)
 	text := func(build func()) string {
@@ -74,14 +119,8 @@ func (l *Lookup) add(stmt *gorm.Statement, kind Kind, also []string) error {
 		return q.SQL.String()[start:]
 	}
 	var built query
-	_, grouped := builtClause(stmt, kind, "GROUP BY").(clause.GroupBy)
-	limit, _ := builtClause(stmt, kind, "LIMIT").(clause.Limit)
-	clauses := []string{"WHERE"}
-	if !grouped && (limit.Offset > 0 || (limit.Limit != nil && *limit.Limit >= 0)) {
-		clauses = append(clauses, "ORDER BY", "LIMIT")
-		if selected := builtClause(stmt, kind, "SELECT"); mayHaveAlias(selected) && stmt.Clauses["ORDER BY"].Expression != nil {
-			built.selected = text(func() { selected.Build(q) }) + ", "
-		}
+	if clauses[0] == "SELECT" {
+		built.selected, clauses = text(func() { stmt.Clauses["SELECT"].Expression.Build(q) })+", ", clauses[1:]
 	}
 	built.Head = text(func() {
 		for _, table := range from.before {
@@ -94,11 +133,9 @@ func (l *Lookup) add(stmt *gorm.Statement, kind Kind, also []string) error {
 			other.Build(q)
 		}
 	})
-	l.where = strings.TrimRight(text(func() { q.Build(append(clauses, also...)...) }), "; \t\n")
+	l.where = strings.TrimRight(text(func() { q.Build(clauses...) }), "; \t\n")
 	built.Rest += " " + l.where
-	if l.joined = from.name != ""; l.joined {
-		built.Of = q.Quote(from.name)
-	}
+	l.joined, built.Of = from.name != "", from.name
 	built.vars = q.Vars
 	l.queries, l.columns = append(l.queries, built), nil
 	for _, f := range l.model.fields {
@@ -107,23 +144,40 @@ func (l *Lookup) add(stmt *gorm.Statement, kind Kind, also []string) error {
 	return q.Error
 }
 
-// mayHaveAlias reports whether a select list has text of the user's.
-func mayHaveAlias(selected clause.Expression) bool {
-	list, ok := selected.(clause.Select)
-	return selected != nil && (!ok || list.Expression != nil || slices.ContainsFunc(list.Columns, func(c clause.Column) bool { return c.Raw }))
-}
-
 // Equal reports whether two look-ups are the same queries.
 func (l Lookup) Equal(other Lookup) bool { return reflect.DeepEqual(l.queries, other.queries) }
 
 // Picks reports whether the conditions may select other rows each time, as a LIMIT in a subquery
-// does. Such a write goes to the keys that its check has picked and locked.
+// does, or a subquery that the write itself changes. Such a write goes to the keys that its check
+// has picked and locked.
 func (l Lookup) Picks() bool { return l.picks }
+
+// Claims reports whether it picks among the rows that nobody has locked.
+func (l Lookup) Claims() bool { return l.picks && skipsRows.MatchString(l.where) }
+
+// FindsAllRows is false for a limited read whose select list may merge rows, in a way that is not known.
+func (l Lookup) FindsAllRows() bool { return !l.inexact }
+
+// WithoutRowLocks returns the look-up with plain reads for its subqueries.
+func (l Lookup) WithoutRowLocks() Lookup {
+	l.queries = slices.Clone(l.queries)
+	for i := range l.queries {
+		l.queries[i].Rest = rowLocking.ReplaceAllString(l.queries[i].Rest, "")
+	}
+	return l
+}
 
 // WithoutPicking returns the look-up for when the keys are of no use.
 func (l Lookup) WithoutPicking() Lookup {
 	l.picks, l.perRow = false, l.perRow && !l.picks
 	return l
+}
+
+// IsPlainRead reports whether a query is of the model's table alone, with a select list of columns.
+// Its look-up then fails only if it would fail itself.
+func IsPlainRead(stmt *gorm.Statement) bool {
+	list, ok := stmt.Clauses["SELECT"].Expression.(clause.Select)
+	return ok && !slices.ContainsFunc(list.Columns, func(c clause.Column) bool { return c.Raw }) && OnOwnTable(stmt) && sourceOf(stmt, Read).name == ""
 }
 
 // HasOffset reports whether a query skips its first rows.

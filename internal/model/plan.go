@@ -38,6 +38,8 @@ type Plan struct {
 	provisional bool
 
 	inserted []Row
+	// reinserted is what the inserted rows become if an upsert meets them, or stored rows with their names.
+	reinserted []Row
 	// after gives what a stored row may become. It is nil if no name changes.
 	after func(before Row) []Row
 	// The stored rows that matter, if any, are those that the clauses of query select, or else
@@ -156,6 +158,9 @@ func (p *Plan) Guards(rows []Row) bool {
 // MovesRows reports whether the statement assigns a field of a name.
 func (p *Plan) MovesRows() bool { return p.after != nil }
 
+// OnOwnTable reports whether the statement goes to the model's table.
+func (p *Plan) OnOwnTable() bool { return OnOwnTable(p.stmt) }
+
 // ByCondition reports whether the rows are picked by the statement's WHERE, and not by their keys.
 func (p *Plan) ByCondition() bool { return p.query != nil }
 
@@ -168,7 +173,7 @@ func (p *Plan) Locks(stored []Row) []lock.Lock {
 	}
 	locks := make([]lock.Lock, 0, len(m.templates)*(1+len(p.inserted)+len(stored)))
 	locks = m.appendLocks(locks, make(Row, len(m.fields))) // the templates with no fields
-	for _, row := range p.inserted {
+	for _, row := range slices.Concat(p.inserted, p.reinserted) {
 		locks = m.appendLocks(locks, row)
 	}
 	for _, row := range stored {

@@ -82,15 +82,12 @@ func (l Lookup) Without(name string, rows []Row) clause.Expression {
 
 // Keys is the condition that a row is one of those that a look-up that Picks has found.
 func (l Lookup) Keys(stmt *gorm.Statement, rows []Row) clause.Expression {
-	return l.model.match(l.engine, stmt, "", keyedRows{l.model.keys, rows})
+	return AllOf{l.model.match(l.engine, stmt, "", keyedRows{l.model.keys, rows}), l.Among(rows)}
 }
 
-// ByKeys returns a plan that finds the rows again by their keys, or nil if that is sure to work.
+// ByKeys returns a plan that finds the rows again by their keys.
 func (p *Plan) ByKeys(rows []Row) *Plan {
 	m := p.model
-	if len(rows) == 0 || !slices.ContainsFunc(m.keys, func(i int) bool { return !m.fields[i].integer }) {
-		return nil
-	}
 	return &Plan{model: m, stmt: p.stmt, kind: p.kind, byKey: []keyedRows{{m.keys, rows}}}
 }
 

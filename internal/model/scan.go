@@ -45,7 +45,7 @@ func (l Lookup) Run(ctx context.Context, c engine.Conn, purpose engine.Purpose, 
 		for i := 0; i < len(l.queries) && err == nil; i++ {
 			err = c.Query(ctx, l.engine.Select(s.complete(l.queries[i], results), purpose), l.queries[i].vars, s.scan)
 		}
-		if err == nil && !l.perRow && results > 0 && s.results == results {
+		if err == nil && s.grouped && results > 0 && s.results == results {
 			results = 0
 		} else if !errors.Is(err, errReadAgain) {
 			return s.Found, err
@@ -59,6 +59,10 @@ type scanner struct {
 	Found
 	limit          Limit
 	results, names int
+	// grouped says that the query returns each set of names once. If not, skipped is the number of
+	// the statement's own columns, which come first.
+	grouped bool
+	skipped int
 	// fields are those that the query selects, and asText the format of each one's column.
 	fields []int
 	asText []string
@@ -72,13 +76,14 @@ func (s *scanner) complete(q query, results int) engine.Query {
 	if s.fields = m.named; s.perRow {
 		s.fields = m.all()
 	}
-	var inner, values, prints, groups []string
+	s.grouped = !s.perRow && q.selected == ""
+	var values, prints, groups []string
 	s.asText = nil
 	for _, i := range s.fields {
 		column, f := s.columns[i], m.fields[i]
-		if !s.perRow {
-			column = "applock_" + strconv.Itoa(i)
-			inner, groups = append(inner, s.columns[i]+" AS "+column), append(groups, column)
+		if s.grouped {
+			column = alias(i)
+			groups = append(groups, column)
 		}
 		s.asText = append(s.asText, f.textFormat())
 		values = append(values, fmt.Sprintf(s.asText[len(values)], column))
@@ -89,19 +94,41 @@ func (s *scanner) complete(q query, results int) engine.Query {
 			}
 		}
 	}
-	list := strings.Join(append(values, prints...), ", ")
-	if s.perRow {
-		q.Head = "SELECT " + list + ", 1 FROM " + q.Head
+	list := append(values, prints...)
+	if !s.grouped {
+		for n := range list { // or an ORDER BY could be ambiguous
+			list[n] += " AS " + alias(n)
+		}
+		q.Head = "SELECT " + q.selected + strings.Join(list, ", ") + ", 1 FROM " + q.Head
 		return q.Query
 	}
-	q.Head = "SELECT " + list + ", COUNT(*) FROM (SELECT " + q.selected + strings.Join(inner, ", ") + " FROM " + q.Head
-	q.Tail, q.Limit = ") AS applock_rows GROUP BY "+strings.Join(groups, ", "), results
+	fields, merge := s.fields, s.joined && len(m.keys) > 0
+	if merge {
+		fields = m.all()
+	}
+	var inner []string
+	for _, i := range fields {
+		inner = append(inner, s.columns[i]+" AS "+alias(i))
+	}
+	q.Head, q.Tail = "(SELECT "+strings.Join(inner, ", ")+" FROM "+q.Head, ") AS applock_rows"
+	if merge { // a row counts once, however many it is joined to
+		q.Head, q.Tail = "(SELECT DISTINCT * FROM "+q.Head, q.Tail+") AS applock_distinct"
+	}
+	q.Head = "SELECT " + strings.Join(list, ", ") + ", COUNT(*) FROM " + q.Head
+	q.Tail, q.Limit = q.Tail+" GROUP BY "+strings.Join(groups, ", "), results
 	return q.Query
 }
 
+func alias(n int) string { return "applock_" + strconv.Itoa(n) }
+
 func (s *scanner) scan(rows *sql.Rows) error {
 	if s.results++; s.results == 1 {
-		if err := s.checkTypes(rows); err != nil {
+		types, err := rows.ColumnTypes()
+		if err != nil {
+			return err
+		}
+		s.skipped = max(len(types)-len(s.fields)-len(s.model.named)-1, 0)
+		if err := s.checkTypes(types[s.skipped:]); err != nil {
 			return err
 		}
 	}
@@ -136,12 +163,11 @@ func (s *scanner) scan(rows *sql.Rows) error {
 }
 
 // checkTypes has the query sent again if a column must be read as text.
-func (s *scanner) checkTypes(rows *sql.Rows) (err error) {
+func (s *scanner) checkTypes(types []*sql.ColumnType) (err error) {
 	reader, ok := s.engine.(engine.TextReader)
 	if !ok {
 		return nil
 	}
-	types, err := rows.ColumnTypes()
 	for n := 0; n < len(s.fields) && n < len(types); n++ {
 		f := s.model.fields[s.fields[n]]
 		if format := reader.AsText(types[n].DatabaseTypeName()); format != "" && format != s.asText[n] && f.IndirectFieldType.Kind() != reflect.Slice {
@@ -155,7 +181,7 @@ func (s *scanner) checkTypes(rows *sql.Rows) (err error) {
 func (s *scanner) row(rows *sql.Rows) (row Row, count int64, err error) {
 	m := s.model
 	row = make(Row, len(m.fields))
-	dest := make([]any, 0, len(s.fields)+len(m.named)+1)
+	dest := slices.Grow(slices.Repeat([]any{new(any)}, s.skipped), len(s.fields)+len(m.named)+1)
 	for _, i := range s.fields {
 		dest = append(dest, m.fields[i].scanTarget())
 	}
@@ -168,7 +194,7 @@ func (s *scanner) row(rows *sql.Rows) (row Row, count int64, err error) {
 	err = rows.Scan(append(dest, &count)...)
 	for n := 0; n < len(s.fields) && err == nil; n++ {
 		i := s.fields[n]
-		row[i], err = m.fields[i].value(dest[n])
+		row[i], err = m.fields[i].value(dest[s.skipped+n])
 		if row[i].fingerprint = nullFingerprint; prints[i].Valid {
 			row[i].fingerprint = prints[i].String + ":"
 		}

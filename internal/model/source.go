@@ -8,6 +8,8 @@ import (
 
 	"gorm.io/gorm"
 	"gorm.io/gorm/clause"
+
+	"github.com/gorm-applock/applock/internal/gormx"
 )
 
 // source is the tables of a statement, as the FROM of a query.
@@ -16,8 +18,7 @@ type source struct {
 	before []clause.Table
 	table  clause.Table
 	after  []clause.Expression
-	// name is how a query refers to the model's table. It is empty if there is no other, as
-	// Statement.Table need not be the one in a hand-written Table("...").
+	// name is the SQL by which a query refers to the model's table. It is empty if there is no other.
 	name string
 }
 
@@ -45,7 +46,9 @@ func sourceOf(q *gorm.Statement, kind Kind) source {
 	name, joined := s.reference(q)
 	from, _ := builtClause(q, kind, "FROM").(clause.From)
 	others := from.Tables
-	own := slices.IndexFunc(others, func(t clause.Table) bool { return t.Name == clause.CurrentTable || cmp.Or(t.Alias, t.Name) == name })
+	own := slices.IndexFunc(others, func(t clause.Table) bool {
+		return t.Name == clause.CurrentTable || cmp.Or(t.Alias, t.Name) == unquoted(name)
+	})
 	if own < 0 && !isUpdate && len(others) > 0 { // only an update has a table outside its FROM
 		own = 0
 	}
@@ -68,34 +71,63 @@ func sourceOf(q *gorm.Statement, kind Kind) source {
 	return s
 }
 
+const identifier = `(?:"[^"]+"|` + "`[^`]+`" + `|\[[^\]]+\]|[\pL\pN_$#]+)`
+
 var (
-	// firstOfSeveral matches hand-written text that goes on to more tables, and finds the first and its alias.
-	firstOfSeveral = regexp.MustCompile(`(?is)^\s*(?:\S+\.)?["` + "`" + `\[]?(\w+)["` + "`" + `\]]?(?:\s+(?:AS\s+)?["` + "`" + `\[]?(\w+)["` + "`" + `\]]?)??\s*` +
-		`(?:,|\s(?:(?:INNER|LEFT|RIGHT|CROSS|NATURAL|OUTER)\s+)*(?:JOIN|STRAIGHT_JOIN|USING)\b)`)
+	inBrackets     = regexp.MustCompile(`\([^()]*\)`)
+	tableSeparator = regexp.MustCompile(`(?i),|\s(?:STRAIGHT_JOIN|JOIN|USING)\b`)
+	// tableAndAlias finds a table, without its schema, and an alias or else the keyword after it.
+	tableAndAlias = regexp.MustCompile(`(?i)^\s*(?:ONLY\s+)?(?:` + identifier + `\.)*(` + identifier + `)` +
+		`(?:\s+(?:(?:ON|INNER|LEFT|RIGHT|FULL|CROSS|NATURAL|WITH|USE|FORCE|IGNORE|PARTITION|INDEXED|NOT|TABLESAMPLE)\b|(?:AS\s+)?(` + identifier + `)))?`)
 	// usingTables matches the USING of a DELETE, and not that of a join.
 	usingTables = regexp.MustCompile(`(?i)\sUSING\s+([^(\s]|\(\s*SELECT\b)`)
 )
 
-// reference returns the name of the source's table, and whether its text has more tables.
+func unquoted(name string) string { return strings.Trim(name, "`\"[]") }
+
+// reference returns the SQL that refers to the model's table, and whether the source's text has more
+// tables. It reads that text, as Statement.Table knows only some ways to write an alias.
 func (s source) reference(q *gorm.Statement) (name string, joined bool) {
-	text := s.table.Name
-	if text == clause.CurrentTable {
-		if text = ""; q.TableExpr != nil {
-			text = q.TableExpr.SQL
+	if s.table == (clause.Table{Name: clause.CurrentTable}) && q.TableExpr == nil {
+		return q.Quote(q.Table[strings.LastIndexByte(q.Table, '.')+1:]), false
+	}
+	scratch := gormx.Scratch(q)
+	scratch.WriteQuoted(s.table)
+	text := scratch.SQL.String()
+	deletesFromFirst := usingTables.MatchString(text)
+	for inBrackets.MatchString(text) {
+		text = inBrackets.ReplaceAllString(text, " _ ")
+	}
+	own := q.Schema.Table[strings.LastIndexByte(q.Schema.Table, '.')+1:]
+	tables := tableSeparator.Split(text, -1)
+	for i, table := range tables {
+		found := tableAndAlias.FindStringSubmatch(table)
+		if found == nil {
+			continue
 		}
-	} else if !s.table.Raw || s.table.Alias != "" {
-		return cmp.Or(s.table.Alias, text), false
+		isOwn := strings.EqualFold(unquoted(found[1]), own)
+		if i == 0 || isOwn {
+			name = cmp.Or(found[2], found[1])
+		}
+		if isOwn || deletesFromFirst {
+			break
+		}
 	}
-	first := firstOfSeveral.FindStringSubmatch(text)
-	if first == nil {
-		return cmp.Or(s.table.Alias, q.Table), false
-	} else if first[1] != q.Schema.Table && strings.Contains(text, q.Schema.Table) {
-		return q.Table, true
-	}
-	return cmp.Or(first[2], first[1]), true
+	return cmp.Or(name, q.Quote(q.Table)), len(tables) > 1
 }
 
 // column is a field's column as SQL.
 func (s source) column(q *gorm.Statement, f field) string {
-	return q.Quote(clause.Column{Table: s.name, Name: f.DBName})
+	if s.name == "" {
+		return q.Quote(f.DBName)
+	}
+	return s.name + "." + q.Quote(f.DBName)
+}
+
+// OnOwnTable reports whether a statement goes to its model's table, and not to another with the same columns.
+func OnOwnTable(stmt *gorm.Statement) bool {
+	if stmt.TableExpr != nil {
+		return stmt.TableExpr.SQL == stmt.Quote(stmt.Schema.Table)
+	}
+	return stmt.Table == stmt.Schema.Table
 }

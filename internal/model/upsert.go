@@ -87,15 +87,20 @@ func (p *Plan) planConflictUpdate(upsert clause.OnConflict, sent map[int]bool) (
 	}
 
 	// A template of copied fields alone gives a new row's names, which are taken anyway.
-	sourcesOf := func(Row) []Row { return []Row{make(Row, len(m.fields))} }
-	if slices.ContainsFunc(m.templates, func(t template) bool {
+	anySource := []Row{make(Row, len(m.fields))}
+	sourcesOf := func(Row) []Row { return anySource }
+	mixed := slices.ContainsFunc(m.templates, func(t template) bool {
 		others := slices.DeleteFunc(slices.Clone(t.fields), func(i int) bool { return slices.Contains(copied, i) })
 		return len(others) > 0 && len(others) < len(t.fields)
-	}) {
-		sourcesOf = p.conflictingRows(copied)
+	})
+	if mixed {
+		sourcesOf, anySource = p.conflictingRows(copied), distinct(p.inserted, copied)
 	}
-	p.after = func(before Row) (changed []Row) {
-		for _, source := range sourcesOf(before) {
+	updated := func(before Row, sources, otherwise []Row) (changed []Row) {
+		if len(sources) == 0 {
+			sources = otherwise
+		}
+		for _, source := range sources {
 			row := overlay(before, fixed)
 			for _, i := range copied {
 				row[i] = source[i]
@@ -103,6 +108,13 @@ func (p *Plan) planConflictUpdate(upsert clause.OnConflict, sent map[int]bool) (
 			changed = append(changed, row)
 		}
 		return changed
+	}
+	// A stored row has no source if the collation has matched another spelling of a key.
+	p.after = func(before Row) []Row { return updated(before, sourcesOf(before), anySource) }
+	if mixed || len(fixed) > 0 {
+		for _, row := range p.inserted {
+			p.reinserted = append(p.reinserted, updated(row, sourcesOf(row), []Row{row})...)
+		}
 	}
 	return nil
 }
@@ -120,13 +132,9 @@ func (p *Plan) conflictingRows(copied []int) func(stored Row) []Row {
 			}
 		}
 	}
-	all := distinct(p.inserted, copied)
 	return func(stored Row) (rows []Row) {
 		for n, key := range keys {
 			rows = append(rows, byKey[strconv.Itoa(n)+stored.text(key)]...)
-		}
-		if rows == nil { // the collation matched another spelling, of one of these
-			return all
 		}
 		return distinct(rows, copied)
 	}

@@ -30,7 +30,7 @@ func (l *rowLocks) guess() error {
 		return err
 	}
 	lookup, err := l.plan.Lookup(l.Engine)
-	if err != nil || (lookup.Picks() && l.Joined == nil) { // workers that claim rows would all guess the same
+	if err != nil || lookup.Claims() || (lookup.Picks() && l.Joined == nil) { // workers that claim rows would all guess the same
 		return err
 	}
 	found, err := l.peek(lookup)

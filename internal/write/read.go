@@ -18,6 +18,9 @@ import (
 
 // BeforeRead takes the locks of a query's scopes.
 func (l *Locker) BeforeRead(db *gorm.DB) {
+	if db.Statement.SQL.Len() > 0 { // Raw can be a write that returns rows
+		countWrite(db.Statement)
+	}
 	if len(scopesOf(db.Statement)) > 0 && !db.DryRun {
 		if db.Error == nil {
 			_ = db.AddError(l.lockScopes(db))
@@ -86,32 +89,44 @@ func (l *Locker) lockRows(db *gorm.DB, m *model.Model, locking clause.Locking, w
 	if strings.Contains(how, "SHARE") {
 		rows.exclusiveAs = lock.Shared
 	}
-	if skips := strings.Contains(how, "SKIP"); skips || strings.Contains(how, "NOWAIT") {
-		where, err = rows.enterWithoutWaiting(db.Statement, where, skips)
-	} else {
-		_, err = rows.enter(a)
+	if rows.t, err = join(a); errors.Is(err, lock.ErrUnsupported) {
+		return where, nil
+	} else if err != nil {
+		return where, err
+	}
+	enter := func() error {
+		_, err := rows.enter(a)
+		return err
+	}
+	narrowed, mayFail := where, !model.IsPlainRead(db.Statement)
+	switch skips := strings.Contains(how, "SKIP"); {
+	case skips || strings.Contains(how, "NOWAIT"):
+		narrowed, err = rows.enterWithoutWaiting(db.Statement, where, skips)
+	case mayFail:
+		err = rows.t.Savepoint(a, enter)
+	default:
+		err = enter()
 	}
 	// The row locks keep every writer off the rows. So a read that cannot have names runs without them.
-	if errors.Is(err, lock.ErrTooManyLocks) || errors.Is(err, lock.ErrUnsupported) || (errors.Is(err, lock.ErrStaleSnapshot) && a.Engine.Classify(err) == engine.Other) {
-		return where, nil
+	failedAlone := mayFail && rows.lookupErr != nil && errors.Is(err, rows.lookupErr)
+	if errors.Is(err, lock.ErrTooManyLocks) || errors.Is(err, lock.ErrUnsupported) ||
+		((failedAlone || errors.Is(err, lock.ErrStaleSnapshot)) && a.Engine.Classify(err) == engine.Other) {
+		return where, rows.t.Verify()
 	}
-	return where, err
+	return narrowed, err
 }
 
 var errBusy = errors.New("a name is busy")
 
 // enterWithoutWaiting takes the names of a read with NOWAIT or, if it skips, with SKIP LOCKED. That
 // leaves out the rows of a busy name as it does locked rows.
-func (l *rowLocks) enterWithoutWaiting(stmt *gorm.Statement, where clause.Clause, skips bool) (_ clause.Clause, err error) {
-	if l.t, err = txn.Join(l.Attempt); err != nil {
-		return where, err
-	}
+func (l *rowLocks) enterWithoutWaiting(stmt *gorm.Statement, where clause.Clause, skips bool) (clause.Clause, error) {
 	own := stmt.Clauses["WHERE"]
 	defer func() { stmt.Clauses["WHERE"] = own }()
 	var free model.AllOf
 	for {
 		var busy engine.Answer
-		// The savepoint gives back the row locks of a try whose names are busy.
+		// On PostgreSQL the savepoint gives back the row locks of a try whose names are busy.
 		err := l.t.Savepoint(l.Attempt, func() (err error) {
 			if busy, err = l.tryRows(); err == nil && !busy.Granted() {
 				return errBusy
@@ -119,7 +134,7 @@ func (l *rowLocks) enterWithoutWaiting(stmt *gorm.Statement, where clause.Clause
 			return err
 		})
 		switch {
-		case err == nil && skips && l.plan.ByCondition() && !model.HasOffset(stmt):
+		case err == nil && skips && l.plan.ByCondition() && l.checked.FindsAllRows() && !model.HasOffset(stmt):
 			return model.Narrow(where, l.checked.Among(l.stored.Rows), l.checked.NeedsBrackets()), nil
 		case !errors.Is(err, errBusy):
 			return stmt.Clauses["WHERE"], err

@@ -13,7 +13,6 @@ import (
 	"github.com/gorm-applock/applock/internal/gormx"
 	"github.com/gorm-applock/applock/internal/lock"
 	"github.com/gorm-applock/applock/internal/model"
-	"github.com/gorm-applock/applock/internal/txn"
 )
 
 // report runs a write exactly as plain GORM does, and tells the observers what it would have locked
@@ -58,7 +57,7 @@ func (l *Locker) report(db *gorm.DB, kind model.Kind, d model.Declaration, next 
 func (l *rowLocks) predict(wouldBegin bool) (_ []lock.Lock, err error) {
 	var joinErr error
 	if l.stored.Rows = l.plan.Presumed; l.Joined != nil {
-		if l.t, joinErr = txn.Join(l.Attempt); joinErr != nil {
+		if l.t, joinErr = join(l.Attempt); joinErr != nil {
 			return l.names(), joinErr
 		}
 	}
@@ -89,7 +88,7 @@ func (l *rowLocks) lookUnnoticed() (found model.Found, err error) {
 	if err != nil {
 		return found, err
 	}
-	if l.t == nil || engine.Is[engine.SnapshotReader](l.Engine) {
+	if lookup = lookup.WithoutRowLocks(); l.t == nil || engine.Is[engine.SnapshotReader](l.Engine) {
 		return l.peek(lookup)
 	}
 	run := func(ctx context.Context, c engine.Conn) error {

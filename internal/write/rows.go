@@ -36,6 +36,8 @@ type rowLocks struct {
 	checked model.Lookup
 	writes  int64
 	pinned  bool
+	// lookupErr is the last failure of a look-up that is none of the plugin's errors.
+	lookupErr error
 }
 
 // minRestarts is how often rows may move under a request that does not wait.
@@ -44,7 +46,7 @@ const minRestarts = 3
 // enter is txn.Enter for the caller's names and those of the rows.
 func (l *rowLocks) enter(a *acquire.Attempt) (_ *txn.Transaction, err error) {
 	if l.Attempt, l.t, l.checked = a, nil, (model.Lookup{}); a.Joined != nil {
-		if l.t, err = txn.Join(a); err != nil {
+		if l.t, err = join(a); err != nil {
 			return nil, err
 		}
 	}
@@ -160,13 +162,13 @@ func (l *rowLocks) check(pin bool) (err error) {
 	return err
 }
 
-// keysFindTheRows reports whether the keys that were read survive the trip back to the server.
+// keysFindTheRows reports whether the keys that were read find those rows and no others. They may not
+// survive the trip back to the server, or be only a part of the table's key.
 func (l *rowLocks) keysFindTheRows() bool {
-	plan := l.plan.ByKeys(l.stored.Rows)
-	if plan == nil {
+	if len(l.stored.Rows) == 0 {
 		return true
 	}
-	lookup, err := plan.Lookup(l.Engine)
+	lookup, err := l.plan.ByKeys(l.stored.Rows).Lookup(l.Engine)
 	if err != nil {
 		return false
 	}
@@ -183,18 +185,21 @@ func (l *rowLocks) read(purpose engine.Purpose) (err error) {
 
 func (l *rowLocks) limit() model.Limit {
 	limit := model.Limit{Names: l.MaxLocks}
-	if l.statement && l.t != nil {
+	if l.t != nil && l.skipsGenerated() {
 		limit.Exempt = l.t.Generated.Has
 	}
 	return limit
 }
+
+// skipsGenerated reports whether names made from new keys are free. In another table they may be old.
+func (l *rowLocks) skipsGenerated() bool { return l.statement && l.plan.OnOwnTable() }
 
 func (l *rowLocks) names() []lock.Lock { return l.namesOf(l.stored.Rows) }
 
 func (l *rowLocks) namesOf(rows []model.Row) []lock.Lock { return l.withOptions(l.plan.Locks(rows)) }
 
 func (l *rowLocks) withOptions(names []lock.Lock) []lock.Lock {
-	if l.statement {
+	if l.t != nil && l.skipsGenerated() {
 		names = withoutGenerated(l.t, names)
 	}
 	for i := range names {
@@ -242,6 +247,7 @@ func (l *rowLocks) explain(err error) error {
 	case l.Engine.Classify(err) == engine.Stale:
 		return lock.Wrap(lock.ErrStaleSnapshot, err)
 	default:
+		l.lookupErr = err
 		return err
 	}
 }

@@ -25,6 +25,7 @@ func (l *Locker) Send(kind model.Kind, next gormx.Callback) gormx.Callback {
 			}
 			return
 		}
+		defer sendInTurn(db)()
 		d := l.declarationFor(stmt, kind)
 		var keys model.NewKeys
 		if kind == model.Create && d.UsesNewKeys() {
@@ -41,9 +42,18 @@ func (l *Locker) Send(kind model.Kind, next gormx.Callback) gormx.Callback {
 			next(db)
 			metStoredRows = keys.Any() && model.IsUpsert(stmt)
 		}
+		countWrite(stmt)
 		if keys.Any() && db.Error == nil && !metStoredRows {
 			l.noteGenerated(db, l.Models.GeneratedNames(keys, d))
 		}
+	}
+}
+
+// countWrite is called as a write starts and as it ends. It tells the other statements of the
+// transaction that rows may have changed.
+func countWrite(stmt *gorm.Statement) {
+	if t := txn.On(stmt.ConnPool); t != nil {
+		t.Writes.Add(1)
 	}
 }
 
@@ -51,7 +61,7 @@ func (l *Locker) Send(kind model.Kind, next gormx.Callback) gormx.Callback {
 // their keys before the commit.
 func (l *Locker) noteGenerated(db *gorm.DB, names []lock.Lock) {
 	if a, err := l.NewAttempt(db); err == nil && a.Joined != nil && len(names) > 0 {
-		if t, err := txn.Join(a); err == nil { // or else the next lock reports it
+		if t, err := join(a); err == nil { // or else the next lock reports it
 			t.Generated.Add(names)
 		}
 	}

@@ -53,9 +53,7 @@ func statementOf(db *gorm.DB) *statement {
 // Open takes the locks of a write's scopes and model, if it has any, before its hooks.
 func (l *Locker) Open(db *gorm.DB, kind model.Kind) error {
 	stmt := db.Statement
-	if t := txn.On(stmt.ConnPool); t != nil {
-		t.Writes.Add(1)
-	}
+	countWrite(stmt)
 	d := l.declarationFor(stmt, kind)
 	m, err := l.enforced(stmt, d)
 	parents := l.Models.ParentLocks(stmt, kind, d, l.reportsOnly)

@@ -14,6 +14,7 @@ import (
 // sendUpsert runs an upsert that fails on any stored row whose names are not held. Such a row is
 // new, or was met on another unique key, so it looks again and repeats the upsert.
 func (s *statement) sendUpsert(db *gorm.DB, next gormx.Callback, fencer engine.UpsertFencer, keys model.NewKeys) {
+	onConflict := s.stmt.Clauses["ON CONFLICT"] // GORM adds the columns of UpdateAll each time
 	for tries := 0; ; tries++ {
 		plan := s.rows.plan
 		send := func() error {
@@ -26,8 +27,12 @@ func (s *statement) sendUpsert(db *gorm.DB, next gormx.Callback, fencer engine.U
 			_ = send()
 		} else { // two upserts of one new value are common
 			repeatable = true
+			writes := s.t.Writes.Load()
 			if err := s.t.Savepoint(s.rows.Attempt, send); db.Error == nil {
 				_ = db.AddError(err)
+			} else if s.t.Writes.Load() != writes { // the rollback may have undone another goroutine's write
+				repeatable = false
+				s.t.Abort(db.Error)
 			}
 		}
 		if !engine.IsFenceError(db.Error) {
@@ -41,6 +46,7 @@ func (s *statement) sendUpsert(db *gorm.DB, next gormx.Callback, fencer engine.U
 		}
 		db.Error, db.RowsAffected, s.stmt.Vars = nil, 0, nil
 		s.stmt.SQL.Reset()
+		s.stmt.Clauses["ON CONFLICT"] = onConflict
 		keys.Reset()
 		if db.AddError(s.refuse(db, s.lookAgain(db, fencer))) != nil {
 			return
