@@ -219,3 +219,24 @@ func TestEachClaimGetsItsFullNumberOfJobs(t *testing.T) {
 		w.claimJobsInParallel(5, "id IN (SELECT id FROM claimable_jobs WHERE worker = 0 ORDER BY id LIMIT 5 FOR UPDATE SKIP LOCKED)")
 	}, testdb.Postgres)
 }
+
+func TestOrInsideAnArgumentWidensAKeyedWrite(t *testing.T) {
+	each(t, func(w *world) {
+		w.createModels()
+		w.likePlainGORM(2, "invoice:1 invoice:2", func(db *gorm.DB) *gorm.DB {
+			return db.Unscoped().Model(invoiceNo(1)).Where("?", gorm.Expr("id = 2 OR id > 0")).UpdateColumn("status", "paid")
+		})
+	})
+}
+
+// The subquery gains two items after the check, of which one has a name that is held.
+func TestSubqueryThatGrowsIsNotHalfFollowed(t *testing.T) {
+	each(t, func(w *world) {
+		w.createItems()
+		require.NoError(w, w.rival.Exec("CREATE TABLE wanted AS SELECT 1 AS id").Error)
+		grow := builtValue(sync.OnceFunc(func() { w.wroteRows(2, w.rival.Exec("INSERT INTO wanted VALUES (2), (3)")) }))
+		err := w.db.Model(&item{}).Where("id IN (SELECT id FROM wanted)").Update("amount", grow).Error
+		assert.ErrorIs(w, err, applock.ErrStaleSnapshot)
+		assert.Zero(w, w.countWhere(&item{}, "amount = 1"))
+	}, testdb.Postgres)
+}

@@ -80,3 +80,36 @@ func TestUpsertReturnsTheServersOwnError(t *testing.T) {
 		assert.EqualError(w, w.db.Transaction(upsert), want.Error())
 	}, testdb.Postgres)
 }
+
+func TestUpsertMayCopyAColumnInSQL(t *testing.T) {
+	each(t, func(w *world) {
+		w.createItems()
+		copied := gorm.Expr("EXCLUDED.box_id")
+		if w.Engine == testdb.MySQL {
+			copied = gorm.Expr("VALUES(box_id)")
+		}
+		w.writesItemsAsPlainGORM([]string{"box:1", "box:2"}, func(db *gorm.DB) *gorm.DB {
+			return db.Clauses(clause.OnConflict{Columns: byID, DoUpdates: clause.Assignments(values{"box_id": copied})}).Create(&item{ID: 1, BoxID: 2, Code: "a"})
+		})
+	}, uniqueKeyUpserters...)
+}
+
+// MySQL keeps the row lock of an upsert that must be repeated, so there the manual has them lock the key first.
+func TestConcurrentUpsertsInTransactionsAllSucceed(t *testing.T) {
+	const workers, rounds = 6, 4
+	each(t, func(w *world) {
+		require.NoError(w, w.db.Migrator().CreateTable(&teamMember{}))
+		for round := range rounds {
+			inParallel(workers, func(worker int) {
+				member := teamMember{Email: fmt.Sprint("user", round), TeamID: 1 + worker, Hits: 1}
+				assert.NoError(w, []*gorm.DB{w.db, w.rival}[worker%2].Transaction(func(tx *gorm.DB) error {
+					if w.Engine == testdb.MySQL {
+						assert.NoError(w, applock.Acquire(tx, []string{applock.Name("email", member.Email)}))
+					}
+					return upsertByEmail(tx, &member).Error
+				}))
+			})
+			require.Equal(w, round+1, w.countWhere(&teamMember{}, "hits = ?", workers))
+		}
+	}, uniqueKeyUpserters...)
+}

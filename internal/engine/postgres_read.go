@@ -18,7 +18,7 @@ func (*postgres) Select(q Query, p Purpose) string {
 
 func (*postgres) VerifyLocksRows() bool { return false }
 
-func (*postgres) MayHaveSkipped(affected, matched int64) bool { return affected < matched }
+func (*postgres) MayHaveSkipped(affected, matched int64) bool { return affected != matched }
 
 func (*postgres) Fingerprint(column string, integer bool) string {
 	if integer {

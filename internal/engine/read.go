@@ -17,8 +17,8 @@ type RowReader interface {
 	Select(Query, Purpose) string
 	// VerifyLocksRows reports whether rows that were read to Verify cannot change afterwards.
 	VerifyLocksRows() bool
-	// MayHaveSkipped reports whether a write that affected so many rows can have left out some of
-	// those that matched before.
+	// MayHaveSkipped reports whether a write that affected so many rows can have left out some
+	// that match. More rows than matched before show that a subquery has changed.
 	MayHaveSkipped(affected, matched int64) bool
 
 	// Fingerprint is ASCII text without commas that is the same only for the same stored value,

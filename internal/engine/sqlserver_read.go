@@ -50,7 +50,7 @@ func (sqlServer) ReadsUncommitted() {}
 
 func (sqlServer) VerifyLocksRows() bool { return true }
 
-func (sqlServer) MayHaveSkipped(affected, matched int64) bool { return affected < matched }
+func (sqlServer) MayHaveSkipped(affected, matched int64) bool { return affected != matched }
 
 func (sqlServer) Fingerprint(column string, integer bool) string {
 	if !integer {

@@ -17,6 +17,9 @@ type UpsertFencer interface {
 	UniqueKeys(table string) (query string, args []any)
 	// FenceAborts reports whether that failure ends the transaction, and not just the statement.
 	FenceAborts() bool
+	// MeetsAnyUniqueKey reports whether ON CONFLICT ignores its target. DO NOTHING is then an update
+	// that changes nothing, and can return the stored row.
+	MeetsAnyUniqueKey() bool
 }
 
 var _ = []UpsertFencer{(*postgres)(nil), (*mysql)(nil), sqlite{}}
@@ -74,3 +77,9 @@ func (*postgres) FenceAborts() bool { return true }
 func (*mysql) FenceAborts() bool { return false }
 
 func (sqlite) FenceAborts() bool { return false }
+
+func (*postgres) MeetsAnyUniqueKey() bool { return false }
+
+func (*mysql) MeetsAnyUniqueKey() bool { return true }
+
+func (sqlite) MeetsAnyUniqueKey() bool { return false }

@@ -1,6 +1,8 @@
 package model
 
 import (
+	"database/sql"
+	"maps"
 	"reflect"
 	"regexp"
 	"slices"
@@ -52,7 +54,7 @@ var (
 // may let other rows in.
 func conjuncts(exprs []clause.Expression) (required []clause.Expression, ok bool) {
 	for _, expr := range exprs {
-		text := ""
+		text, vars := "", []any(nil)
 		switch e := expr.(type) {
 		case clause.Eq:
 			if required = append(required, e); isSQL(e.Value) {
@@ -79,18 +81,34 @@ func conjuncts(exprs []clause.Expression) (required []clause.Expression, ok bool
 				return nil, false
 			}
 		case clause.Expr:
-			text = e.SQL
+			text, vars = e.SQL, e.Vars
 		case clause.NamedExpr:
-			text = e.SQL
+			text, vars = e.SQL, e.Vars
 		case clause.Neq, clause.Gt, clause.Gte, clause.Lt, clause.Lte, clause.Like:
+			vars = []any{reflect.ValueOf(e).FieldByName("Value").Interface()}
 		default:
 			return nil, false
 		}
-		if mayWiden.MatchString(text) {
+		if mayWiden.MatchString(text) || slices.ContainsFunc(vars, argumentMayWiden) {
 			return nil, false
 		}
 	}
 	return required, true
+}
+
+// argumentMayWiden reports whether an argument has SQL with an OR, which GORM writes without brackets.
+func argumentMayWiden(argument any) bool {
+	switch v := argument.(type) {
+	case sql.NamedArg:
+		return argumentMayWiden(v.Value)
+	case map[string]any:
+		return slices.ContainsFunc(slices.Collect(maps.Values(v)), argumentMayWiden)
+	case clause.Expression:
+		_, ok := conjuncts([]clause.Expression{v})
+		return !ok
+	default:
+		return false
+	}
 }
 
 // pinnedKeys returns rows with every named field, if trusted keys among the

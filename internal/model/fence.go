@@ -32,10 +32,15 @@ func (p *Plan) Fence(e engine.UpsertFencer, stored []Row) (undo func()) {
 	return gormx.OnClause(stmt, "ON CONFLICT", func(c clause.Clause) clause.Clause {
 		// GORM turns an UpdateAll with nothing to update into DO NOTHING.
 		if upsert, ok := c.Expression.(clause.OnConflict); ok && len(upsert.DoUpdates) > 0 {
-			c.Expression = e.FenceUpsert(upsert, m.qualified(0), held)
+			c.Expression, p.fenced = e.FenceUpsert(upsert, m.qualified(0), held), true
 		}
 		return c
 	})
+}
+
+// FencedByKey reports whether the upsert that was sent has failed on any row that it had not found.
+func (p *Plan) FencedByKey(k NewKeys) bool {
+	return p.fenced && slices.Contains(p.model.named, p.model.column(k.key.DBName))
 }
 
 // afterAll is what the stored rows may become, as one statement may meet a row twice.

@@ -5,6 +5,7 @@ import (
 	"slices"
 
 	"gorm.io/gorm"
+	"gorm.io/gorm/clause"
 	"gorm.io/gorm/schema"
 
 	"github.com/gorm-applock/applock/internal/gormx"
@@ -37,6 +38,12 @@ func NewKeysOf(stmt *gorm.Statement) NewKeys {
 
 // Any reports whether there is such a record.
 func (k NewKeys) Any() bool { return len(k.records) > 0 }
+
+// AreTheTarget reports whether the create's ON CONFLICT goes by the new keys.
+func (k NewKeys) AreTheTarget() bool {
+	upsert, _ := k.stmt.Clauses["ON CONFLICT"].Expression.(clause.OnConflict)
+	return slices.ContainsFunc(upsert.Columns, func(c clause.Column) bool { return c.Name == k.key.DBName })
+}
 
 // Reset clears the keys that a failed try has set.
 func (k NewKeys) Reset() {

@@ -49,6 +49,7 @@ type Plan struct {
 	// trusted: Presumed gives the names without a look at the table.
 	trusted bool
 	upsert  bool
+	fenced  bool
 	// uniqueKeys are all those on which an upsert may meet a row, but the primary key.
 	uniqueKeys [][]int
 	// otherKey: the upsert names a key whose fields are not known.

@@ -76,6 +76,11 @@ func (u *uniqueKeys) all() [][]*schema.Field {
 	return u.tagged()
 }
 
+// HasOtherUniqueKey reports whether a unique key beside the primary one is known.
+func (m *Model) HasOtherUniqueKey() bool {
+	return slices.ContainsFunc(m.unique.all(), func(key []*schema.Field) bool { return !slices.Equal(key, m.schema.PrimaryFields) })
+}
+
 // LearnUniqueKeys reads them from the server, as a migration may have made some that no tag declares.
 func (m *Model) LearnUniqueKeys(ctx context.Context, e engine.UpsertFencer, c engine.Conn, stmt *gorm.Statement) error {
 	table := stmt.Table

@@ -1,6 +1,7 @@
 package model
 
 import (
+	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -70,7 +71,7 @@ func (p *Plan) planConflictUpdate(upsert clause.OnConflict, sent map[int]bool) (
 		if !slices.Contains(m.named, i) {
 			continue
 		}
-		if from, ok := assignment.Value.(clause.Column); ok && from.Table == "excluded" && m.column(from.Name) == i {
+		if m.column(copiedColumn(assignment.Value)) == i {
 			copied = append(copied, i)
 		} else if fixed[i], err = p.value(m.fields[i], assignment.Value); err != nil {
 			return err
@@ -117,6 +118,23 @@ func (p *Plan) planConflictUpdate(upsert clause.OnConflict, sent map[int]bool) (
 		}
 	}
 	return nil
+}
+
+var newRowsColumn = regexp.MustCompile(`(?i)^\s*(?:"?excluded"?\.(` + identifier + `)|values\s*\(\s*(` + identifier + `)\s*\))\s*$`)
+
+// copiedColumn returns the column of the new row that an assigned value is, or "".
+func copiedColumn(value any) string {
+	switch v := value.(type) {
+	case clause.Column:
+		if v.Table == "excluded" {
+			return v.Name
+		}
+	case clause.Expr:
+		if found := newRowsColumn.FindStringSubmatch(v.SQL); found != nil {
+			return found[1] + found[2]
+		}
+	}
+	return ""
 }
 
 // conflictingRows returns a function that finds the new rows that may update a stored one.

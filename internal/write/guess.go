@@ -75,7 +75,7 @@ func (l *rowLocks) peek(lookup model.Lookup) (found model.Found, err error) {
 	_, pooled := l.Source.(*sql.DB)
 	switch {
 	case l.t != nil && engine.Is[engine.SnapshotReader](l.Engine):
-		if !l.onSpareConnection(run) {
+		if !onSpareConnection(l.Attempt, run) {
 			// If the transaction has touched no table yet, the rollback drops the snapshot too.
 			err = l.inSavepoint(true, run)
 		}
@@ -108,20 +108,20 @@ func (l *rowLocks) onPool(run func(context.Context, engine.Conn) error) error {
 
 // onSpareConnection reports whether there was one, and run has succeeded on it. It does not see the
 // transaction's own writes.
-func (l *rowLocks) onSpareConnection(run func(context.Context, engine.Conn) error) bool {
-	if !l.HasSpareConnection() {
+func onSpareConnection(a *acquire.Attempt, run func(context.Context, engine.Conn) error) bool {
+	if !a.HasSpareConnection() {
 		return false
 	}
-	ctx, cancel := context.WithTimeout(l.Ctx, spareConnectionWait)
+	ctx, cancel := context.WithTimeout(a.Ctx, spareConnectionWait)
 	defer cancel()
-	conn, err := l.DB.Conn(ctx)
+	conn, err := a.DB.Conn(ctx)
 	if err != nil {
 		return false
 	}
 	defer func() { _ = conn.Close() }()
-	ctx, cancel = context.WithTimeout(l.Ctx, spareReadWait)
+	ctx, cancel = context.WithTimeout(a.Ctx, spareReadWait)
 	defer cancel()
-	return run(ctx, l.On(conn)) == nil
+	return run(ctx, a.On(conn)) == nil
 }
 
 // inSavepoint keeps a failure of run, or with undo all that it did, from the transaction. No other

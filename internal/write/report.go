@@ -96,7 +96,7 @@ func (l *rowLocks) lookUnnoticed() (found model.Found, err error) {
 		return err
 	}
 	if engine.Is[engine.DirtyReader](l.Engine) { // where many errors end the transaction, savepoint or not
-		if !l.onSpareConnection(run) && err == nil {
+		if !onSpareConnection(l.Attempt, run) && err == nil {
 			err = errNoSpareConnection
 		}
 		return found, err

@@ -1,13 +1,10 @@
 package write
 
 import (
-	"slices"
-
 	"gorm.io/gorm"
 
 	"github.com/gorm-applock/applock/internal/engine"
 	"github.com/gorm-applock/applock/internal/gormx"
-	"github.com/gorm-applock/applock/internal/lock"
 	"github.com/gorm-applock/applock/internal/model"
 	"github.com/gorm-applock/applock/internal/txn"
 )
@@ -32,19 +29,20 @@ func (l *Locker) Send(kind model.Kind, next gormx.Callback) gormx.Callback {
 			keys = model.NewKeysOf(stmt)
 		}
 		var metStoredRows bool
+		var plan *model.Plan
 		switch s := statementOf(db); {
 		case s != nil && s.model != nil:
-			s.send(db, next, keys)
-			metStoredRows = s.rows != nil && s.rows.stored.Count > 0
+			if s.send(db, next, keys); s.rows != nil {
+				plan, metStoredRows = s.rows.plan, s.rows.stored.Count > 0
+			}
 		case d.Model != nil || d.Err != nil:
 			metStoredRows = l.report(db, kind, d, next)
 		default:
 			next(db)
-			metStoredRows = keys.Any() && model.IsUpsert(stmt)
 		}
 		countWrite(stmt)
 		if keys.Any() && db.Error == nil && !metStoredRows {
-			l.noteGenerated(db, l.Models.GeneratedNames(keys, d))
+			l.noteGenerated(db, d, keys, plan)
 		}
 	}
 }
@@ -55,23 +53,6 @@ func countWrite(stmt *gorm.Statement) {
 	if t := txn.On(stmt.ConnPool); t != nil {
 		t.Writes.Add(1)
 	}
-}
-
-// noteGenerated lets the rest of the transaction do without these names. Nobody else can know
-// their keys before the commit.
-func (l *Locker) noteGenerated(db *gorm.DB, names []lock.Lock) {
-	if a, err := l.NewAttempt(db); err == nil && a.Joined != nil && len(names) > 0 {
-		if t, err := join(a); err == nil { // or else the next lock reports it
-			t.Generated.Add(names)
-		}
-	}
-}
-
-func withoutGenerated(t *txn.Transaction, names []lock.Lock) []lock.Lock {
-	if t == nil {
-		return names
-	}
-	return slices.DeleteFunc(slices.Clone(names), t.Generated.Has)
 }
 
 func (s *statement) send(db *gorm.DB, next gormx.Callback, keys model.NewKeys) {

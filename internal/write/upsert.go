@@ -1,6 +1,7 @@
 package write
 
 import (
+	"errors"
 	"fmt"
 
 	"gorm.io/gorm"
@@ -79,6 +80,9 @@ func (s *statement) lookAgain(db *gorm.DB, fencer engine.UpsertFencer) error {
 	}
 	l := s.rows
 	l.Budget, l.plan, l.alwaysPin = l.Resumed(s.spent), plan, true
-	_, err = l.cover(true)
+	if _, err = l.cover(true); errors.Is(err, lock.ErrTimeout) && !fencer.FenceAborts() {
+		// The failed try still has the row's lock, which the holder of the name may be waiting for.
+		return fmt.Errorf("%w; the upsert met a new row of %s, so lock its unique key first, with Acquire or WithAppLock", err, s.stmt.Schema.Name)
+	}
 	return err
 }
