@@ -5,6 +5,7 @@ import (
 	"os"
 	"path/filepath"
 	"regexp"
+	"strconv"
 	"strings"
 	"testing"
 
@@ -56,12 +57,33 @@ func TestManualQuotesCompiledCode(t *testing.T) {
 	assert.NotZero(t, excerpts)
 }
 
-func TestManualLinksToFilesThatExist(t *testing.T) {
+// anchors returns the ids that GitHub gives to the headings of a page.
+func anchors(page string) (ids []string) {
+	page = regexp.MustCompile("(?s)```.*?```").ReplaceAllString(page, "")
+	punctuation, seen := regexp.MustCompile(`[^\pL\pN_ -]`), map[string]int{}
+	for _, heading := range regexp.MustCompile(`(?m)^#+ +(.*\S)`).FindAllStringSubmatch(page, -1) {
+		id := strings.ReplaceAll(punctuation.ReplaceAllString(strings.ToLower(heading[1]), ""), " ", "-")
+		if seen[id]++; seen[id] > 1 {
+			id += "-" + strconv.Itoa(seen[id]-1)
+		}
+		ids = append(ids, id)
+	}
+	return ids
+}
+
+func TestManualLinksToFilesAndHeadingsThatExist(t *testing.T) {
 	code := regexp.MustCompile("(?s)```.*?```|`.*?`")
-	for path, page := range filesEndingIn(t, ".md") {
-		for _, link := range regexp.MustCompile(`\]\(([\w./-]+)(#[\w-]+)?\)`).FindAllStringSubmatch(code.ReplaceAllString(page, ""), -1) {
-			_, err := os.Stat(filepath.Join(filepath.Dir(path), link[1]))
-			assert.NoError(t, err, path)
+	pages := filesEndingIn(t, ".md")
+	for path, page := range pages {
+		for _, link := range regexp.MustCompile(`\]\(([\w./-]*)(?:#([^)]*))?\)`).FindAllStringSubmatch(code.ReplaceAllString(page, ""), -1) {
+			target, anchor := path, link[2]
+			if link[1] != "" {
+				target = filepath.Join(filepath.Dir(path), link[1])
+			}
+			_, err := os.Stat(target)
+			if assert.NoError(t, err, path) && anchor != "" && strings.HasSuffix(target, ".md") {
+				assert.Contains(t, anchors(pages[target]), anchor, "%s links to a heading that %s lacks", path, target)
+			}
 		}
 	}
 }
