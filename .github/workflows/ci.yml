@@ -25,8 +25,14 @@ jobs:
           cache: false
       - run: git config --global --add safe.directory '*' && .ci/run
   sqlserver:
+    name: sqlserver, READ_COMMITTED_SNAPSHOT ${{ matrix.rcsi }}
     runs-on: ubuntu-latest
+    strategy:
+      fail-fast: false
+      matrix:
+        rcsi: ["off", "on"]
     env:
+      APPLOCK_TEST_SQLSERVER_RCSI: ${{ matrix.rcsi }}
       APPLOCK_TEST_ENGINES: sqlserver
       APPLOCK_TEST_REQUIRE: sqlserver
       APPLOCK_TEST_SQLSERVER_DSN: sqlserver://sa:Applock-test-1@127.0.0.1:1433?encrypt=disable

@@ -76,9 +76,17 @@ func (s *server) newDatabase(tb testing.TB) *Database {
 	require.NoError(tb, err)
 	d := &Database{Engine: s.engine, DSN: dsn, name: name, server: s,
 		Babelfish: strings.Contains(s.version, "Babelfish"), MariaDB: strings.Contains(s.version, "MariaDB")}
+	var snapshot string
+	if s.engine == SQLServer {
+		snapshot, err = snapshotSetting(d.Babelfish)
+		require.NoError(tb, err)
+	}
 	s.ddl.Lock()
 	defer s.ddl.Unlock()
 	require.NoError(tb, s.admin.Exec("CREATE DATABASE "+name).Error)
+	if snapshot != "" { // now, as it waits until the database has no other connection
+		require.NoError(tb, s.admin.Exec("ALTER DATABASE "+name+" SET READ_COMMITTED_SNAPSHOT "+snapshot).Error)
+	}
 	return d
 }
 

@@ -3,6 +3,7 @@
 //
 // APPLOCK_TEST_ENGINES restricts a run to a comma-separated list of engines, and
 // APPLOCK_TEST_REQUIRE lists the engines, and "pgbouncer", whose absence is a failure.
+// APPLOCK_TEST_SQLSERVER_RCSI turns READ_COMMITTED_SNAPSHOT on or off in each SQL Server database.
 package testdb
 
 import (
