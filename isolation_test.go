@@ -233,3 +233,17 @@ func TestNameFromTheStartIsNotGrantedAgainAfterAFailure(t *testing.T) {
 		}))
 	}, testdb.Postgres)
 }
+
+// Before version 17, PostgreSQL refuses a try for a mode that the session does not hold yet while
+// another session waits, even if it holds a stronger one.
+func TestNameFromTheStartIsGrantedInAWeakerModeAheadOfWaiters(t *testing.T) {
+	each(t, func(w *world) {
+		var waiter <-chan error
+		assert.NoError(w, applock.WithAppLock(w.db, "a", func(tx *gorm.DB) error {
+			waiter = start(func() error { return applock.WithAppLock(w.rival, "a", nothing) })
+			w.awaitServerWaiters(1)
+			return applock.WithAppLock(tx, "a", nothing, applock.Shared, noWait)
+		}))
+		assert.NoError(w, <-waiter)
+	}, testdb.Postgres)
+}

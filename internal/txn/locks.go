@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 
 	"github.com/gorm-applock/applock/internal/acquire"
 	"github.com/gorm-applock/applock/internal/engine"
@@ -82,7 +83,7 @@ func (t *Transaction) sendJoined(a *acquire.Attempt, candidates []lock.Lock) (en
 		added, _, _ := t.Compare(a.Locks)
 		wanted := lock.Missing(a.Locks, t.initial)
 		if len(wanted) == 0 { // a failed statement may have ended the transaction, which only the server knows
-			wanted, r.AllowStale = a.Locks, true
+			wanted, r.AllowStale = t.asTakenInitially(a.Locks), true
 		}
 		r.Locks = a.Engine.Needed(wanted, added)
 	}
@@ -96,6 +97,16 @@ func (t *Transaction) sendJoined(a *acquire.Attempt, candidates []lock.Lock) (en
 		t.Abort(err)
 	}
 	return answer, err
+}
+
+// asTakenInitially returns the initial locks on the keys of locks. PostgreSQL before version 17
+// refuses a try in another mode, even a weaker one, while somebody waits.
+func (t *Transaction) asTakenInitially(locks []lock.Lock) (taken []lock.Lock) {
+	for _, l := range locks {
+		i, _ := slices.BinarySearchFunc(t.initial, l.Key, func(held lock.Lock, key lock.Key) int { return held.Compare(key) })
+		taken = append(taken, t.initial[i])
+	}
+	return taken
 }
 
 // send asks the server for r, which has all or some of the attempt's locks, and records a grant.
