@@ -101,6 +101,8 @@ type tenantConnector struct {
 	driver.Connector
 	statement string
 	args      []driver.NamedValue
+	// prepare has each connection prepare the statement once.
+	prepare bool
 }
 
 type fullConn interface {
@@ -113,7 +115,8 @@ type fullConn interface {
 
 type tenantConn struct {
 	fullConn
-	of tenantConnector
+	of       tenantConnector
+	prepared driver.Stmt
 }
 
 func (c tenantConnector) Connect(ctx context.Context) (driver.Conn, error) {
@@ -121,12 +124,18 @@ func (c tenantConnector) Connect(ctx context.Context) (driver.Conn, error) {
 	if err != nil {
 		return nil, err
 	}
-	return tenantConn{conn.(fullConn), c}, nil
+	wrapped := tenantConn{fullConn: conn.(fullConn), of: c}
+	if c.prepare {
+		wrapped.prepared, err = wrapped.PrepareContext(ctx, c.statement)
+	}
+	return wrapped, err
 }
 
 func (c tenantConn) BeginTx(ctx context.Context, opts driver.TxOptions) (driver.Tx, error) {
 	tx, err := c.fullConn.BeginTx(ctx, opts)
-	if err == nil {
+	if err == nil && c.prepared != nil {
+		_, err = c.prepared.(driver.StmtExecContext).ExecContext(ctx, c.of.args)
+	} else if err == nil {
 		_, err = c.ExecContext(ctx, c.of.statement, c.of.args)
 	}
 	return tx, err
@@ -136,9 +145,12 @@ func TestConnectorKeepsWhatOtherWrappersDoAtBegin(t *testing.T) {
 	each(t, func(w *world) {
 		for _, tenant := range []tenantConnector{
 			{statement: "SET LOCAL app.tenant = 'acme'"},
+			{statement: "SET LOCAL app.tenant = 'acme'", prepare: true},
 			{statement: "SELECT set_config('app.tenant', $1, true)", args: []driver.NamedValue{{Ordinal: 1, Value: "acme"}}},
 		} {
-			around := func(c driver.Connector) driver.Connector { return tenantConnector{c, tenant.statement, tenant.args} }
+			around := func(c driver.Connector) driver.Connector {
+				return tenantConnector{c, tenant.statement, tenant.args, tenant.prepare}
+			}
 			for _, w.Wrap = range []func(driver.Connector) driver.Connector{
 				func(c driver.Connector) driver.Connector { return applock.Connector(around(c)) },
 				func(c driver.Connector) driver.Connector { return around(applock.Connector(c)) },
@@ -247,4 +259,138 @@ func TestConnectorDropsAfterCommitWhenTheServerRolledBack(t *testing.T) {
 		}))
 		assert.False(w, w.busy("a"))
 	}, testdb.SQLite, testdb.MySQL, testdb.Postgres)
+}
+
+// slowRollback is a driver that calls before ahead of each rollback.
+type slowRollback struct {
+	driver.Connector
+	before func()
+}
+
+type pooledConn interface {
+	fullConn
+	driver.SessionResetter
+	driver.Validator
+}
+
+type slowRollbackConn struct {
+	pooledConn
+	before func()
+}
+
+type slowRollbackTx struct {
+	driver.Tx
+	before func()
+}
+
+func (c slowRollback) Connect(ctx context.Context) (driver.Conn, error) {
+	conn, err := c.Connector.Connect(ctx)
+	if err != nil {
+		return nil, err
+	}
+	return slowRollbackConn{conn.(pooledConn), c.before}, nil
+}
+
+func (c slowRollbackConn) BeginTx(ctx context.Context, opts driver.TxOptions) (driver.Tx, error) {
+	tx, err := c.pooledConn.BeginTx(ctx, opts)
+	return slowRollbackTx{tx, c.before}, err
+}
+
+func (t slowRollbackTx) Rollback() error {
+	t.before()
+	return t.Tx.Rollback()
+}
+
+// database/sql rolls back on a goroutine of its own, which the write does not wait for.
+func TestConnectorFreesTheLocksOfACancelledWrite(t *testing.T) {
+	each(t, func(w *world) {
+		require.NoError(w, w.rival.Migrator().CreateTable(&hookedRow{}))
+		rollingBack, returned := make(chan struct{}), make(chan struct{})
+		w.Wrap = func(c driver.Connector) driver.Connector {
+			return applock.Connector(slowRollback{c, func() { close(rollingBack); <-returned }})
+		}
+		db := w.pool()
+		ctx, cancel := context.WithCancel(w.Context())
+		defer cancel()
+		assert.Error(w, db.WithContext(ctx).Create(&hookedRow{Hook: func(tx *gorm.DB) error {
+			require.NoError(w, applock.Acquire(tx, []string{"a"}))
+			require.NoError(w, applock.AfterCommit(tx, func() { w.Error("a function ran without a commit") }))
+			cancel()
+			<-rollingBack
+			return nil
+		}}).Error)
+		close(returned)
+		w.await("the rollback", func() bool { return sqlDB(w, db).Stats().InUse == 0 })
+		assert.False(w, w.busy("a"))
+	}, testdb.MySQL)
+}
+
+// otherTx is another plugin's wrapper around a transaction.
+type otherTx struct {
+	gorm.Tx
+	db *sql.DB
+}
+
+func (t *otherTx) GetDBConn() (*sql.DB, error) { return t.db, nil }
+
+// wrappingPool is another plugin's wrapper around a statement cache.
+type wrappingPool struct{ *gorm.PreparedStmtDB }
+
+func (p wrappingPool) BeginTx(ctx context.Context, opts *sql.TxOptions) (gorm.ConnPool, error) {
+	tx, err := p.PreparedStmtDB.BeginTx(ctx, opts)
+	if err != nil {
+		return nil, err
+	}
+	return &otherTx{tx.(gorm.Tx), p.ConnPool.(*sql.DB)}, nil
+}
+
+func TestConnectorLocksThroughAnotherPluginsStatementCache(t *testing.T) {
+	eachWithConnector(t, func(w *world) {
+		db := w.configured(&gorm.Config{PrepareStmt: true})
+		sqlDB(w, db).SetMaxOpenConns(1)
+		cache := db.ConnPool.(*gorm.PreparedStmtDB)
+		db.Statement.ConnPool = wrappingPool{cache}
+		for _, name := range []string{"a", "a", "a", "b"} {
+			require.NoError(w, applock.WithAppLock(db, name, func(*gorm.DB) error {
+				assert.True(w, w.busy(name))
+				return nil
+			}, noWait))
+		}
+		assert.Len(w, cache.Stmts.Keys(), 1, "each name has a statement of its own")
+	}, testdb.Postgres)
+}
+
+func TestConnectorSeesTheEndThroughEveryWrapperOfATransaction(t *testing.T) {
+	eachWithConnector(t, func(w *world) {
+		var log commitLog
+		require.NoError(w, w.db.Transaction(func(tx *gorm.DB) error {
+			wrapped := tx.WithContext(w.Context())
+			wrapped.Statement.ConnPool = &otherTx{tx.Statement.ConnPool.(gorm.Tx), sqlDB(w, w.db)}
+			for name, tx := range map[string]*gorm.DB{"a": tx, "b": wrapped} {
+				require.NoError(w, applock.Acquire(tx, []string{name}))
+				log.add(w, tx, name)
+			}
+			return nil
+		}))
+		assert.ElementsMatch(w, commitLog{"a", "b"}, log)
+		assert.False(w, w.busy("a"))
+		assert.False(w, w.busy("b"))
+	}, testdb.Postgres, testdb.MySQL)
+}
+
+func TestRollbackByAPreparedStatementPastGORMIsSeen(t *testing.T) {
+	each(t, func(w *world) {
+		if !w.MariaDB {
+			w.Skip("only MariaDB has compound statements")
+		}
+		w.DSN += "&interpolateParams=false"
+		require.NoError(w, w.db.Exec("CREATE PROCEDURE deadlock(n int) BEGIN ROLLBACK; SIGNAL SQLSTATE '40001' SET MYSQL_ERRNO = 1213; END").Error)
+		for _, w.Wrap = range []func(driver.Connector) driver.Connector{nil, applock.Connector} {
+			tx := w.begin(w.pool())
+			_, err := tx.Statement.ConnPool.ExecContext(w.Context(), "CALL deadlock(?)", 1)
+			require.ErrorContains(w, err, "1213")
+			assert.ErrorContains(w, applock.Acquire(tx, []string{"a"}), "the server has ended the transaction")
+			tx.Rollback()
+		}
+	}, testdb.MySQL)
 }

@@ -112,7 +112,8 @@ func (c *conn) PrepareContext(ctx context.Context, query string) (driver.Stmt, e
 	} else if err := c.sendBegin(ctx); err != nil {
 		return nil, err
 	}
-	return c.contextConn.PrepareContext(ctx, query)
+	prepared, err := c.contextConn.PrepareContext(ctx, query)
+	return c.wrapStmt(prepared), err
 }
 
 // ExecContext implements driver.ExecerContext.
@@ -123,10 +124,14 @@ func (c direct) ExecContext(ctx context.Context, query string, args []driver.Nam
 		return nil, err
 	}
 	result, err := c.contextConn.(directConn).ExecContext(ctx, query, args)
+	c.noteError(err)
+	return result, err
+}
+
+func (c *conn) noteError(err error) {
 	if err != nil && c.tx != nil && c.mayRollBack(err) {
 		c.tx.Failures.Suspect(err)
 	}
-	return result, err
 }
 
 // QueryContext implements driver.QueryerContext.

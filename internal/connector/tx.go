@@ -16,7 +16,7 @@ type Tx struct {
 	conn  *conn
 
 	mu    sync.Mutex
-	onEnd func(End) error
+	onEnd []func(End) error
 	ended bool
 }
 
@@ -52,11 +52,12 @@ func TxOf(db *sql.DB, tx Preparer) (found *Tx) {
 }
 
 // OnEnd has end called in place of the commit or rollback, unless that has begun. database/sql
-// still holds the connection during that call, and loses it if the call panics.
+// still holds the connection during that call, and loses it if the call panics. If there are
+// several, each one's [End.Send] calls the next.
 func (t *Tx) OnEnd(end func(End) error) (ok bool) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	t.onEnd = end
+	t.onEnd = append(t.onEnd, end)
 	return !t.ended
 }
 
@@ -68,25 +69,24 @@ func (t *Tx) Rollback() error { return t.end(false) }
 
 func (t *Tx) end(commit bool) error {
 	t.mu.Lock()
-	onEnd := t.onEnd
+	e := End{Commit: commit, tx: t, next: t.onEnd}
 	t.ended, t.conn.tx = true, nil
 	t.mu.Unlock()
-	e := End{Commit: commit, tx: t}
-	if onEnd == nil {
-		return e.Send()
-	}
-	return onEnd(e)
+	return e.Send()
 }
 
 // End is a commit or rollback that has not been sent yet.
 type End struct {
 	Commit bool
 	tx     *Tx
+	next   []func(End) error
 }
 
 // Send sends it.
 func (e End) Send() error {
-	if e.Commit {
+	if len(e.next) > 0 {
+		return e.next[0](End{e.Commit, e.tx, e.next[1:]})
+	} else if e.Commit {
 		return e.tx.inner.Commit()
 	}
 	return e.tx.inner.Rollback()

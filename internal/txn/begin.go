@@ -68,7 +68,7 @@ func (t *Transaction) try(a *acquire.Attempt, locks []lock.Lock) (begun engine.A
 func (t *Transaction) sendBegin(ctx context.Context, a *acquire.Attempt, beginner gorm.ConnPool, deferred *bool) (answer engine.Answer, err error) {
 	var txCtx context.Context
 	txCtx, t.interrupt = context.WithCancel(context.WithoutCancel(a.Ctx))
-	if len(a.Locks) > 0 {
+	if len(a.Locks) > 0 && t.conn != nil { // another plugin's wrapper may prepare each statement, and keep it
 		txCtx = connector.DeferBegin(txCtx, deferred)
 	}
 	detach := context.AfterFunc(ctx, t.interrupt)

@@ -27,8 +27,8 @@ func (t *Transaction) endThroughConnector(end connector.End) error {
 	if engine.Is[engine.LateReleaser](t.Pool.Engine) {
 		t.releaseAtEnd(end, err != nil)
 	}
-	if !t.endFollows.Load() {
-		t.outsideDriver(func() { t.ended(end.Commit && err == nil, err) })
+	if committed := end.Commit && err == nil; !committed || !t.endFollows.Load() {
+		t.outsideDriver(func() { t.ended(committed, err) })
 	}
 	return err
 }

@@ -22,7 +22,9 @@ func WatchDefaultCommit(commit gormx.Callback) gormx.Callback {
 			_ = db.AddError(t.verifyBeforeCallersCommit())
 		}
 		t.endFollows.Store(true)
-		commit(db)
-		t.ended(db.Error == nil, db.Error)
+		// After a failure database/sql may still be rolling back, and what Join set up will see that end.
+		if commit(db); db.Error == nil {
+			t.ended(true, nil)
+		}
 	}
 }

@@ -35,12 +35,15 @@ func Join(a *acquire.Attempt) (*Transaction, error) {
 	if isWatched {
 		t.conn = watched.conn
 	}
-	if first := gormx.Attach(tx, t); first != t {
+	t.acquiring.Lock() // or another goroutine that finds t could lock before its end is watched
+	first := gormx.Attach(tx, t) == t
+	tooLate := first && seen != nil && !seen.OnEnd(t.endThroughConnector)
+	t.acquiring.Unlock()
+	switch {
+	case !first:
 		t.End()
 		return Join(a)
-	}
-	switch {
-	case isWatched && watched.ending.Load(), seen != nil && !seen.OnEnd(t.endThroughConnector):
+	case tooLate, isWatched && watched.ending.Load():
 		t.End()
 		gormx.Detach(tx)
 		return nil, lock.Wrap(lock.ErrNoTransaction, sql.ErrTxDone)

@@ -40,7 +40,7 @@ type Transaction struct {
 	// initial are the locks that were taken with BEGIN, which no savepoint can free.
 	initial []lock.Lock
 
-	// endFollows says that the plugin's own code is about to commit, and will call ended.
+	// endFollows says that the plugin's own code is about to commit, and will call ended if that succeeds.
 	endFollows atomic.Bool
 
 	savepoints  savepoints
