@@ -24,9 +24,10 @@ import (
 // [ErrUnsupported]. Outside a transaction it returns [ErrNoTransaction]. After an error, or under
 // DryRun, fn never runs.
 //
-// In such a transaction [Connector] sees the commit while database/sql still holds the connection.
-// There the functions run on another goroutine, and a panic goes to GORM's logger. Commit waits
-// for them for up to five seconds, or until somebody waits for a connection of the pool.
+// With [Connector], the functions of a plain db.Transaction or db.Begin start while database/sql
+// still holds the connection. They run on another goroutine, and a panic goes to GORM's logger.
+// Commit waits for them for up to five seconds, or until somebody starts to wait for a connection
+// of the pool, so it may return before they have run.
 func AfterCommit(tx *gorm.DB, fn func()) error {
 	p, err := pluginOf(tx)
 	switch {

@@ -11,7 +11,8 @@ import (
 // be registered. It does two things.
 //
 // With pgx, a transaction that the plugin begins sends BEGIN and its locks in one message, so the
-// locks cost no round trip. Give it pgx's own connector, and put any other wrapper around the result.
+// locks cost no round trip, except with [Slots] or [WithFreeLocks]. Give it pgx's own connector,
+// and put any other wrapper around the result.
 //
 // If sql.OpenDB gets the result itself, the plugin sees the end of the transactions that you begin,
 // on every engine. [AfterCommit] then works in them, [EventEnd] comes at once, and on MySQL the

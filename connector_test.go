@@ -13,6 +13,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"gorm.io/gorm"
 	"gorm.io/gorm/logger"
+	"gorm.io/plugin/dbresolver"
 
 	"github.com/gorm-applock/applock"
 	"github.com/gorm-applock/applock/internal/testdb"
@@ -393,4 +394,29 @@ func TestRollbackByAPreparedStatementPastGORMIsSeen(t *testing.T) {
 			tx.Rollback()
 		}
 	}, testdb.MySQL)
+}
+
+func TestConnectorSeesTheEndOnAPinnedConnectionAndOnASource(t *testing.T) {
+	eachWithConnector(t, func(w *world) {
+		resolved := w.Open(w)
+		require.NoError(w, resolved.Use(dbresolver.Register(dbresolver.Config{Sources: []gorm.Dialector{w.Dialector()}})))
+		require.NoError(w, resolved.Use(applock.New()))
+		source := resolved.Clauses(dbresolver.Write).Session(&gorm.Session{})
+		defer func() { _ = sqlDB(w, source).Close() }()
+		require.NotSame(w, sqlDB(w, resolved), sqlDB(w, source))
+
+		var log commitLog
+		run := func(db *gorm.DB) error {
+			defer func() { assert.False(w, w.busy("a")) }()
+			return db.Transaction(func(tx *gorm.DB) error {
+				log.add(w, tx, "ran")
+				require.NoError(w, applock.Acquire(tx, []string{"a"}))
+				assert.True(w, w.busy("a"))
+				return nil
+			})
+		}
+		require.NoError(w, w.db.Connection(run))
+		require.NoError(w, run(source))
+		assert.Len(w, log, 2)
+	}, testdb.Postgres, testdb.MySQL)
 }

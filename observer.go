@@ -55,9 +55,9 @@ const (
 	EventOrder EventKind = "order"
 	// EventHold is the first grant to a transaction or session lock, with Holder.
 	EventHold EventKind = "hold"
-	// EventEnd says that Holder has released its locks, Age after its EventHold. The end of a
-	// transaction that the caller began is noticed by polling, up to a sixteenth of
-	// its age late.
+	// EventEnd says that Holder has released its locks, Age after its EventHold. On MySQL, or with
+	// [Connector], the end of a transaction that the caller began is seen at once. Otherwise it is
+	// noticed by polling, up to a sixteenth of its age late.
 	EventEnd EventKind = "end"
 	// EventReport is a write under [ReportOnly]. Locks are the names that it would have taken, and
 	// Err is why it would have been refused, or why the names could not be looked up.
