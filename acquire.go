@@ -9,11 +9,11 @@ import (
 	"github.com/gorm-applock/applock/internal/txn"
 )
 
-// Acquire takes locks in a transaction that the caller owns, sorted and all or none.
-// They last until it ends. Call it before the transaction reads anything.
+// Acquire locks resources in the open transaction tx, until it ends. It takes them in byte order,
+// all or none. Call it before the transaction reads anything. Outside a transaction it returns
+// [ErrNoTransaction].
 //
-// After [ErrTimeout] the transaction is still usable; after [ErrDeadlock] the caller
-// must roll it back.
+// After [ErrTimeout] the transaction is still usable. After [ErrDeadlock] you must roll it back.
 func Acquire(tx *gorm.DB, resources []string, opts ...Option) error {
 	c, err := newCall(tx, resources, opts)
 	switch {
@@ -31,11 +31,11 @@ func Acquire(tx *gorm.DB, resources []string, opts ...Option) error {
 	return err
 }
 
-// Release undoes one [Acquire] before the transaction ends. Locks are counted, and keep
-// their strongest mode until the last is released. The lock of a [WithAppLock] or a
-// statement cannot be released.
+// Release undoes one [Acquire] before the transaction ends. Locks are counted, and keep their
+// strongest mode until the last release. If there is no Acquire to undo, as for the lock of a
+// [WithAppLock] or a statement, it returns [ErrNotHeld].
 //
-// Only SQL Server can do this; elsewhere it is [ErrUnsupported].
+// Only SQL Server can do this. Other databases return [ErrUnsupported].
 func Release(tx *gorm.DB, resource string, opts ...Option) error {
 	c, err := callInTransaction(tx, resource, opts)
 	if err != nil || tx.DryRun {
@@ -44,9 +44,9 @@ func Release(tx *gorm.DB, resource string, opts ...Option) error {
 	return txn.Release(c.Attempt)
 }
 
-// Held returns the mode in which the transaction holds resource, or [NoLock]. That is
-// the mode that the engine took, which may be stronger than the one requested. It
-// answers by name on SQLite too.
+// Held returns the mode in which the open transaction tx holds resource, or [NoLock]. The database
+// may have taken a stronger mode than you requested. Held tells names apart even on SQLite, where
+// all names share one lock.
 func Held(tx *gorm.DB, resource string, opts ...Option) (Mode, error) {
 	c, err := callInTransaction(tx, resource, opts)
 	if err != nil || tx.DryRun {

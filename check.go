@@ -10,14 +10,12 @@ import (
 	"github.com/gorm-applock/applock/internal/write"
 )
 
-// Check finds at start-up what would otherwise fail on first use, or not at all: a missing plugin,
-// a bad template of one of the models, a plugin that has replaced the callbacks of their writes,
-// a server or principal that refuses locks, or a server or
-// proxy that grants them to everybody.
+// Check verifies at start-up that locking works. It finds a missing plugin, a bad template in one
+// of the models, another plugin that has replaced the callbacks of their writes, a server or
+// principal that refuses locks, and a server or proxy that grants a lock to everybody.
 //
-// It takes and releases one lock, on a name that nobody else uses. If the pool has a second
-// connection to spare, that one must be refused the name meanwhile; if it is not, Check returns
-// [ErrUnsupported].
+// It takes and releases one lock on a random name. If the pool has a spare connection, Check
+// requests the same name on it, and returns [ErrUnsupported] if that is granted too.
 func Check(db *gorm.DB, models ...any) error {
 	p, err := pluginOf(db)
 	if err != nil {

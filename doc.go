@@ -10,6 +10,6 @@
 //
 // Locks are taken at the start of the transaction, in byte order of their names, and
 // last until the outermost commit or rollback. Protected code never runs without
-// them. They bind only code that asks for them, and replace no constraint or state
-// check. Lock before you read: a lock cannot protect a read made before it.
+// them. A lock stops only code that requests the same name, so keep your constraints
+// and state checks. Lock before you read: a lock cannot protect an earlier read.
 package applock

@@ -13,7 +13,7 @@ import (
 	"github.com/gorm-applock/applock/internal/engine"
 )
 
-// LockInfo is one holder or waiter of a name. What the engine does not tell is left zero.
+// LockInfo is one holder or waiter of a name, from [Inspect]. A field is zero if the database does not report it.
 type LockInfo struct {
 	// Resource is the name or, if the server shows only a hash and the name is not known, the Key.
 	Resource string
@@ -37,14 +37,15 @@ type LockInfo struct {
 	// Inexact marks an entry that may be for another name: SQL Server shows only 32
 	// characters, a waiter for several names may be held up by any of them, and SQLite has one lock.
 	Inexact bool
-	// Key is the lock as the server spells it, so entries of one Key contend. A local entry has none.
+	// Key is the lock as the server shows it. Entries with the same Key compete for one lock. A
+	// local entry has none.
 	Key string
 	// Token lets [Terminate] tell this hold or wait from the session's later ones. It has no
 	// format to rely on.
 	Token string
 }
 
-// Inspect lists who holds and who awaits each resource, holders first, under the plugin's
+// Inspect lists the holders and waiters of each resource, holders first, under the plugin's
 // default principal. With no resources it lists every application lock of the database,
 // also those of other programs and principals, in order of Resource. On PostgreSQL and MySQL it
 // can read a name only if this pool uses it, or its caller has used [Announce].

@@ -6,32 +6,34 @@ import (
 	"github.com/gorm-applock/applock/internal/lock"
 )
 
-// Mode says who else may hold a name. It is also an [Option]. An engine that lacks
-// a mode takes a stronger one.
+// Mode says who else may hold a name at the same time. Pass it to a call as an [Option]. A database
+// that lacks a mode takes a stronger one.
 type Mode uint8
 
 const (
-	// Exclusive admits no other holder. It is the default.
+	// Exclusive allows no other holder. It is the default.
 	Exclusive = Mode(lock.Exclusive)
-	// Shared admits Shared, Update and IntentShared.
+	// Shared is for readers. It allows other holders in Shared, Update and IntentShared mode.
 	Shared = Mode(lock.Shared)
-	// Update admits Shared and IntentShared. It is for a reader that may upgrade.
+	// Update is for a reader that may upgrade. It allows other holders in Shared and IntentShared
+	// mode.
 	Update = Mode(lock.Update)
-	// IntentShared admits all but Exclusive.
+	// IntentShared allows other holders in every mode but Exclusive.
 	IntentShared = Mode(lock.IntentShared)
-	// IntentExclusive admits IntentShared and IntentExclusive.
+	// IntentExclusive allows other holders in IntentShared and IntentExclusive mode.
 	IntentExclusive = Mode(lock.IntentExclusive)
 
-	// SharedIntentExclusive is what SQL Server reports once both modes were
-	// granted. It cannot be requested.
+	// SharedIntentExclusive is what SQL Server reports for a name held in both Shared and
+	// IntentExclusive mode. It cannot be requested.
 	SharedIntentExclusive = Mode(lock.SharedIntentExclusive)
-	// UpdateIntentExclusive is the same for Update and IntentExclusive.
+	// UpdateIntentExclusive is what SQL Server reports for a name held in both Update and
+	// IntentExclusive mode. It cannot be requested.
 	UpdateIntentExclusive = Mode(lock.UpdateIntentExclusive)
-	// NoLock is [Held]'s answer for a name that is not held.
+	// NoLock is what [Held] returns for a name that is not held.
 	NoLock = Mode(lock.NoLock)
 )
 
-// String is SQL Server's name for the mode.
+// String returns SQL Server's name for the mode.
 func (m Mode) String() string { return lock.Mode(m).String() }
 
 func (m Mode) apply(c *config) error {

@@ -17,15 +17,15 @@ import (
 //		return []applock.Template{{Name: "invoice:{InvoiceID}"}}
 //	}
 //
-// The method is called once, on a zero value. Table without a model, Exec and the
-// database's own cascades bypass model locks, and a lock at Save cannot protect a read
-// made before it: use [WithRecordLock] for that.
+// The method is called once, on a zero value. Exec, Table without a model, and the
+// database's cascades take no model locks. A lock at Save cannot protect an earlier
+// read; use [WithRecordLock] for that.
 type Template struct {
-	// Name gives the same string as [Name] does for the same values. A placeholder names a
-	// field and fills a whole segment. A NULL field, or a key that the database has yet to
-	// generate, yields no name.
+	// Name is text with placeholders, such as "invoice:{ID}". A placeholder names a field or
+	// column, and fills a whole segment between colons. The result is the string that [Name] gives
+	// for the same values. A NULL field, or a key that is not generated yet, gives no name.
 	Name string
-	// Mode is Exclusive if left zero.
+	// Mode is the mode in which writes lock the name. The default is Exclusive.
 	Mode Mode
 }
 
@@ -39,8 +39,8 @@ func declaredTemplates(record any) (templates []model.Template, ok bool) {
 	return templates, ok
 }
 
-// NamesOf returns the sorted names that the templates give for a record, or a slice of
-// them, as it stands. It reads nothing from the database.
+// NamesOf returns the sorted lock names that a model's templates give for a record, or a slice of
+// records. It uses their current field values, and reads nothing from the database.
 func NamesOf(db *gorm.DB, record any) ([]string, error) {
 	p, err := pluginOf(db)
 	if err != nil {

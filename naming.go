@@ -7,12 +7,12 @@ import (
 	"github.com/gorm-applock/applock/internal/lock"
 )
 
-// Name joins kind and parts with ":", so that different parts never give the same
-// name: Name("invoice", "a:b", 481) is "invoice:a%3Ab:481".
+// Name builds a lock name. It escapes kind and parts and joins them with ":", so that different
+// parts never give the same name: Name("invoice", "a:b", 481) is "invoice:a%3Ab:481".
 //
-// A part may be text, an integer, a UUID, a []byte, a driver.Valuer that gives one of
-// these, or a pointer to any of them. Anything else gives a name that locking refuses
-// with [ErrInvalid] and the reason. The format never changes.
+// A part may be text, an integer, a UUID, a []byte, a driver.Valuer that gives one of these, or a
+// pointer to any of them. With anything else, locking the name returns [ErrInvalid] with the
+// reason. The format never changes.
 func Name(kind string, parts ...any) string {
 	var name strings.Builder
 	name.WriteString(lock.Text(kind))

@@ -10,20 +10,20 @@ import (
 	"github.com/gorm-applock/applock/internal/lock"
 )
 
-// Observer is told what the locks do. It must be quick and safe for concurrent use,
-// and should ignore kinds of event that it does not know. It is called on the
-// requesting goroutine, except that [EventEnd] may come on another.
+// Observer receives an [Event] for each step of a lock request. Register it with [Observe]. It must
+// be quick and safe for concurrent use, and should ignore unknown kinds of event. It is called on
+// the requesting goroutine, except that [EventEnd] may come on another.
 type Observer interface {
 	Observe(ctx context.Context, e Event)
 }
 
-// Claim is one name of a request.
+// Claim is one name of a lock request, with the mode that was requested.
 type Claim struct {
 	Resource string
 	Mode     Mode
 }
 
-// Event is one thing that happened. Its kind says which other fields are set.
+// Event is what an [Observer] receives. Its Kind says which other fields are set.
 type Event struct {
 	Kind EventKind
 	// Locks is the sorted request, if the event is about one. Do not change it, and
@@ -32,13 +32,17 @@ type Event struct {
 	// Session is set for the events of a session lock.
 	Session bool
 
+	// Outcome and Waited say how a request ended and how long it took, in an EventResult.
 	Outcome Outcome
 	Waited  time.Duration
-	Err     error
+	// Err is why a request failed, is retried, can deadlock or would be refused.
+	Err error
+	// Attempt is the number of the failed attempt, in an EventRetry.
 	Attempt int
 	// Holder is the same for an EventHold and its EventEnd, and unique in the process.
 	Holder uint64
-	Age    time.Duration
+	// Age is how long the locks were held, in an EventEnd.
+	Age time.Duration
 }
 
 // EventKind says what an [Event] reports.
@@ -49,7 +53,7 @@ const (
 	EventWait EventKind = "wait"
 	// EventResult is the end of a request, with Outcome, Waited and Err.
 	EventResult EventKind = "result"
-	// EventRetry says that try number Attempt failed with Err, and another follows.
+	// EventRetry says that attempt number Attempt failed with Err, and another follows.
 	EventRetry EventKind = "retry"
 	// EventOrder is a request that can deadlock; Err says why. See [StrictOrder].
 	EventOrder EventKind = "order"
@@ -64,10 +68,11 @@ const (
 	EventReport EventKind = "report"
 )
 
-// Outcome is how a request ended.
+// Outcome is how a lock request ended.
 type Outcome string
 
-// The outcomes. MySQL does not tell a wait at the server from none.
+// The outcomes of an [EventResult]. MySQL does not report whether a request waited at the server,
+// so there such a request can be OutcomeGranted.
 const (
 	OutcomeGranted          Outcome = "granted"
 	OutcomeGrantedAfterWait Outcome = "granted_after_wait"

@@ -13,7 +13,8 @@ import (
 	"github.com/gorm-applock/applock/internal/lock"
 )
 
-// Option sets a default on [New], or overrides it on a call. A [Mode] is one too.
+// Option is a setting. Pass it to [New] as a default, or to a call to override that default. A
+// [Mode] is also an Option.
 type Option interface{ apply(*config) error }
 
 type config struct {
@@ -60,7 +61,7 @@ func setting(set func(*config)) Option {
 	})
 }
 
-// Also adds one more name, with its own mode. It is sorted into the request.
+// Also adds one more name to a call, with its own mode. All the names are locked in byte order.
 func Also(resource string, mode Mode) Option {
 	return option(func(c *config) error {
 		c.also = append(slices.Clip(c.also), Claim{Resource: resource, Mode: mode})
@@ -71,9 +72,12 @@ func Also(resource string, mode Mode) Option {
 // Forever is the [Timeout] that waits until the context ends.
 const Forever = lock.Forever
 
-// Timeout bounds the whole acquisition: the local queue, the pool and all names
-// together. It does not bound fn or later row waits; the context does. 0 waits for no
-// lock, and leaves it to the context to bound getting a connection. The default is 5 s.
+// Timeout limits the whole wait for a call's locks: behind other callers in the process, for a
+// connection, and at the server. After it the call returns [ErrTimeout]. It does not limit fn or
+// its row locks; use the context for that. The default is 5 s.
+//
+// Timeout(0) does not wait for a lock, and only the context limits its wait for a connection.
+// Timeout([Forever]) waits until the context ends.
 func Timeout(d time.Duration) Option {
 	if d < 0 && d != Forever {
 		return invalidOption("Timeout(%s) is negative; use 0 for no wait, or Forever", d)
@@ -81,10 +85,10 @@ func Timeout(d time.Duration) Option {
 	return setting(func(c *config) { c.Timeout = d })
 }
 
-// Retry allows up to n more tries, with jittered back-off, after a lock timeout, a
-// deadlock or a serialization failure. It applies only where the plugin began the
-// transaction and knows that it rolled back. It runs fn again, so fn must be safe to
-// repeat, but never a statement's hooks. The default is 0.
+// Retry allows up to n more attempts after a lock timeout, a deadlock or a serialization failure,
+// with growing pauses. It applies only if the plugin began the transaction and knows that it rolled
+// back. It runs fn again, so fn must be safe to repeat. It never repeats a statement's hooks. The
+// default is 0.
 func Retry(n int) Option {
 	if n < 0 {
 		return invalidOption("Retry(%d) is negative", n)
@@ -92,9 +96,9 @@ func Retry(n int) Option {
 	return setting(func(c *config) { c.Retries = n })
 }
 
-// Principal is SQL Server's @DbPrincipal, a user or role that the connection belongs
-// to, and a plain namespace elsewhere. A name under two principals is two locks. The
-// default is "public".
+// Principal sets the namespace of lock names: one name under two principals is two locks. On SQL
+// Server it is @DbPrincipal, and must be a user or role that the connection belongs to. The default
+// is "public".
 func Principal(name string) Option {
 	const sysname = 128
 	if lock.CheckName(name) != nil || len(utf16.Encode([]rune(name))) > sysname {
@@ -103,8 +107,8 @@ func Principal(name string) Option {
 	return setting(func(c *config) { c.Principal = name })
 }
 
-// Isolation sets the level of transactions that the plugin begins. The default is the
-// connection's own.
+// Isolation sets the isolation level of transactions that the plugin begins. The default is the
+// connection's level.
 func Isolation(level sql.IsolationLevel) Option {
 	if level < sql.LevelDefault || level > sql.LevelLinearizable {
 		return invalidOption("Isolation(%d) is no sql.IsolationLevel", level)
@@ -117,14 +121,14 @@ func Isolation(level sql.IsolationLevel) Option {
 // [ErrStaleSnapshot], and a transaction that the plugin begins takes its snapshot after the grant.
 func AllowStaleSnapshot() Option { return setting(func(c *config) { c.AllowStale = true }) }
 
-// StrictOrder refuses, with [ErrLockOrder], the requests that can deadlock: an upgrade,
-// or a new name that sorts below one that the transaction holds. By default they go
-// ahead and the observers are told.
+// StrictOrder makes a request that can deadlock return [ErrLockOrder]. That is an upgrade of a
+// mode, or a new name that sorts before one that the transaction holds. By default such a request
+// runs, and observers get an [EventOrder].
 func StrictOrder() Option { return setting(func(c *config) { c.Strict = true }) }
 
-// MaxLocks limits the distinct names of a transaction, however many rows they cover. Past it a
-// request is [ErrTooManyLocks] before any of it is sent. The default is 1,000; every lock takes
-// memory on the server.
+// MaxLocks limits how many different names one transaction can lock, however many rows they cover.
+// A request over the limit returns [ErrTooManyLocks] and locks nothing. The default is 1,000; every
+// lock takes memory on the server.
 func MaxLocks(n int) Option {
 	if n < 1 {
 		return invalidOption("MaxLocks(%d) is below 1", n)
@@ -132,9 +136,9 @@ func MaxLocks(n int) Option {
 	return setting(func(c *config) { c.MaxLocks = n })
 }
 
-// Heartbeat sets how often a session lock is checked, and how long a check may take.
-// A loss shows within two heartbeats; one shorter than the network's hiccups reports
-// losses that were none. The default is 2 s.
+// Heartbeat sets how often a session lock is checked, and how long a check may take. A loss is
+// noticed within two heartbeats. If d is too short, a brief network delay counts as a loss. The
+// default is 2 s.
 func Heartbeat(d time.Duration) Option {
 	if d <= 0 {
 		return invalidOption("Heartbeat(%s) is not positive", d)
@@ -142,7 +146,8 @@ func Heartbeat(d time.Duration) Option {
 	return setting(func(c *config) { c.Heartbeat = d })
 }
 
-// Observe adds an observer to those that are already set.
+// Observe adds an [Observer], and keeps those that are already set. On [New] it sees all requests.
+// On a call it sees that call and the requests inside it.
 func Observe(o Observer) Option {
 	if o == nil {
 		return invalidOption("Observe(nil)")

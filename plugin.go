@@ -14,15 +14,15 @@ import (
 
 const pluginName = "applock"
 
-// Plugin is the GORM plugin. Register it with db.Use.
+// Plugin is the GORM plugin. Make one with [New], and register it with db.Use.
 type Plugin struct {
 	locker   write.Locker
 	sessions session.Locker
 	invalid  error
 }
 
-// New returns the plugin. The options are the defaults, which a call's own override.
-// Registering fails on a [Mode] or [Also]: they are not defaults.
+// New returns the plugin, for db.Use. The options are defaults, which a call can override. A
+// [Mode], [Also] or [Slots] cannot be a default; db.Use then returns [ErrInvalid].
 func New(opts ...Option) *Plugin {
 	p := &Plugin{}
 	defaults := config{Options: defaultOptions, plugin: p}
@@ -34,10 +34,11 @@ func New(opts ...Option) *Plugin {
 	return p
 }
 
-// Name implements gorm.Plugin.
+// Name returns "applock". It implements gorm.Plugin.
 func (*Plugin) Name() string { return pluginName }
 
-// Initialize implements gorm.Plugin.
+// Initialize registers the plugin's callbacks on db. It implements gorm.Plugin, and db.Use calls
+// it.
 func (p *Plugin) Initialize(db *gorm.DB) error {
 	if p.invalid != nil {
 		return p.invalid

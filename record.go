@@ -11,16 +11,15 @@ import (
 	"github.com/gorm-applock/applock/internal/write"
 )
 
-// WithRecordLock is the safe read-modify-write: it locks the names that record's model
-// declares, reloads record by its primary key, and runs fn as [WithAppLock] does. record
-// is a &T or a &[]T.
+// WithRecordLock makes a read-modify-write safe. It locks the [Template] names of record, reloads
+// record by its primary key, and runs fn as [WithAppLock] does. record is a &T or a &[]T.
 //
-// Every try reloads into fresh values, keeping the slice's order and clearing
-// associations unless db preloads them. db's conditions apply to the reload and do not
-// reach tx. A missing row is gorm.ErrRecordNotFound, and so is one whose stored template
-// fields differ from non-zero ones passed in, such as another tenant's.
+// Each attempt reloads it, keeps the slice's order, and clears associations unless db preloads
+// them. db's conditions apply to the reload, but not to tx. A missing row is
+// gorm.ErrRecordNotFound. So is a row that differs from record in a non-zero template field, such
+// as another tenant's row.
 //
-// A [Mode] among the options replaces that of the templates that are Exclusive.
+// A [Mode] among the options replaces that of the Exclusive templates.
 func WithRecordLock(db *gorm.DB, record any, fn func(tx *gorm.DB) error, opts ...Option) error {
 	c, m, err := callOnRecords(db, record, fn, opts)
 	if err != nil {

@@ -8,7 +8,8 @@ import (
 // ReportOnly is an option of [New] for trying model locks on a running service. The writes of the
 // given models, or of all if none is given, run exactly as in plain GORM: with no model lock, wait,
 // refusal or added condition. Each sends the observers one [EventReport], which says what would have
-// been locked or refused. Finding that out can cost a look-up, whose failure harms no transaction.
+// been locked or refused. That can cost one more read. If the read fails, the write and its
+// transaction go on.
 //
 // [WithAppLock], [WithRecordLock], [LockInBatches] and [Lock] still lock.
 func ReportOnly(models ...any) Option {

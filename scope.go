@@ -12,17 +12,18 @@ import (
 	"github.com/gorm-applock/applock/internal/write"
 )
 
-// Scope is a GORM scope that is also a clause, so it fits db.Scopes, db.Clauses and
-// gorm.G[T](db, ...). Beware that gorm.G[T](db.Scopes(...)) drops every scope before it has run,
-// so that statement takes no lock. The analyzer applockvet reports it.
+// Scope is what [Lock] returns. Pass it to db.Scopes, db.Clauses or gorm.G[T](db, ...).
+//
+// Do not write gorm.G[T](db.Scopes(...)): GORM drops those scopes, so the statement takes no lock
+// and gives no error. The analyzer applockvet reports it.
 type Scope func(*gorm.DB) *gorm.DB
 
-// Lock locks resource for one statement, before its hooks, until the outermost commit
-// or rollback. Several on one statement, and the model's own names, form one sorted
+// Lock returns a scope that locks resource before one statement and its hooks. The lock lasts until
+// the outermost commit or rollback. All the Locks and model names of a statement form one sorted
 // request.
 //
-// A write or Exec outside a transaction gets one, whatever SkipDefaultTransaction says.
-// A read outside a transaction, and so FirstOrCreate, is [ErrNoTransaction].
+// A write or Exec gets a transaction if it has none, even with SkipDefaultTransaction. A read or
+// FirstOrCreate without one returns [ErrNoTransaction].
 func Lock(resource string, opts ...Option) Scope {
 	opts = slices.Clone(opts)
 	scope := write.Scope(func(base acquire.Options) (acquire.Request, error) {
@@ -38,15 +39,16 @@ func Lock(resource string, opts ...Option) Scope {
 	}
 }
 
-// ModifyStatement implements gorm.StatementModifier.
+// ModifyStatement adds the lock to stmt. It implements gorm.StatementModifier, for db.Clauses and
+// gorm.G.
 func (s Scope) ModifyStatement(stmt *gorm.Statement) {
 	db := s(&gorm.DB{Config: stmt.Config, Statement: stmt, Error: stmt.Error})
 	stmt.Error = db.Error
 	write.KeepScopes(stmt)
 }
 
-// Build implements clause.Expression. A Scope adds no SQL, so it is an error anywhere
-// that it would be built, as in Where.
+// Build implements clause.Expression. A Scope adds no SQL, so where GORM would build it, as in
+// Where, the statement fails with [ErrInvalid].
 func (Scope) Build(builder clause.Builder) {
 	_ = builder.AddError(lock.Wrap(ErrInvalid, errMisplacedScope))
 }

@@ -7,12 +7,12 @@ import (
 	"github.com/gorm-applock/applock/internal/txn"
 )
 
-// TryWithAppLock is [WithAppLock] for work that can be skipped: if somebody else holds resource, it
-// returns (false, nil). It does not wait, unless opts has a [Timeout], and [Retry] does not repeat
-// a request that found the name busy.
+// TryWithAppLock runs fn as [WithAppLock] does, but returns (false, nil) if somebody else holds
+// resource. It does not wait, unless opts has a [Timeout], and [Retry] does not repeat a request
+// that found the name busy.
 //
 // ran says whether fn was called. Every other failure is an error, also a timeout that comes from
-// fn, a full pool or a silent server.
+// fn, a full pool or a server that does not answer.
 func TryWithAppLock(db *gorm.DB, resource string, fn func(tx *gorm.DB) error, opts ...Option) (ran bool, err error) {
 	c, err := newCall(db, []string{resource}, withoutWait(opts))
 	if err != nil {

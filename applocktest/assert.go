@@ -10,8 +10,8 @@ import (
 	"github.com/gorm-applock/applock"
 )
 
-// AssertHeld fails the test unless the open transaction tx holds resource, in any mode, and
-// reports whether it does. opts is for an [applock.Principal].
+// AssertHeld fails the test unless the open transaction tx holds resource, in any mode. It returns
+// whether the check passed, and does not stop the test. Use opts to pass an [applock.Principal].
 func AssertHeld(tb testing.TB, tx *gorm.DB, resource string, opts ...applock.Option) bool {
 	tb.Helper()
 	mode, ok := held(tb, tx, resource, opts)
@@ -22,8 +22,8 @@ func AssertHeld(tb testing.TB, tx *gorm.DB, resource string, opts ...applock.Opt
 	return ok
 }
 
-// AssertNotHeld is the opposite of [AssertHeld]. It too fails outside an open transaction,
-// where it could prove nothing.
+// AssertNotHeld fails the test if the transaction tx holds resource, or is not open. It returns
+// whether the check passed, and does not stop the test. Use opts to pass an [applock.Principal].
 func AssertNotHeld(tb testing.TB, tx *gorm.DB, resource string, opts ...applock.Option) bool {
 	tb.Helper()
 	mode, ok := held(tb, tx, resource, opts)

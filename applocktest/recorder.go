@@ -30,7 +30,8 @@ type failure struct {
 	err      error
 }
 
-// NewRecorder returns a recorder for one test.
+// NewRecorder returns a [Recorder] for one test. Pass it as an option to [applock.New] or to a
+// call.
 func NewRecorder(tb testing.TB) *Recorder {
 	r := &Recorder{tb: tb}
 	r.option = applock.Intercept(r.intercept)

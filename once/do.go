@@ -10,22 +10,23 @@ import (
 	"github.com/gorm-applock/applock/internal/gormx"
 )
 
-// Do locks op.Resource and returns the stored result of op, with replayed set, if there is
-// one. Otherwise it runs fn as [applock.WithAppLock] does, and stores the result in the same
-// transaction. An error or a panic stores nothing, so the next call runs fn again. After
+// Do runs fn at most once for op, and returns its result to every duplicate. It locks op.Resource
+// and looks for op's record in [DefaultTable]. If there is one, it returns the stored result with
+// replayed set. Otherwise it runs fn as [applock.WithAppLock] does, and stores the result in the
+// same transaction. An error or a panic stores nothing, so the next call runs fn again. After
 // [applock.ErrCommitUnknown], call Do again to learn what happened.
 //
-// The result is stored as JSON. The first caller gets it decoded again too, so that all
-// callers get equal values; one that cannot be encoded and decoded rolls everything back.
+// The result is stored as JSON. The first caller also gets it decoded from JSON, so all callers get
+// equal values. If encoding or decoding fails, everything rolls back.
 //
-// In a caller's transaction the record lasts only if that commits. Under GORM's
-// DisableNestedTransaction nothing undoes a failed call's writes, so the caller must roll
-// back. A Mode other than Exclusive among the options is [applock.ErrInvalid].
+// If db is in a transaction, the record commits with it. With GORM's DisableNestedTransaction
+// nothing undoes a failed call's writes, so you must roll back. A Mode other than Exclusive is
+// [applock.ErrInvalid].
 func Do[T any](db *gorm.DB, op Op, fn func(tx *gorm.DB) (T, error), opts ...applock.Option) (result T, replayed bool, err error) {
 	return DoIn(db, DefaultTable, op, fn, opts...)
 }
 
-// DoIn is [Do] with its records in table.
+// DoIn runs fn at most once for op, as [Do] does, and keeps the record in table.
 func DoIn[T any](db *gorm.DB, table Table, op Op, fn func(tx *gorm.DB) (T, error), opts ...applock.Option) (result T, replayed bool, err error) {
 	s, err := table.storeOn(db)
 	if err != nil {
@@ -92,9 +93,9 @@ func DoIn[T any](db *gorm.DB, table Table, op Op, fn func(tx *gorm.DB) (T, error
 	return result, replayed, nil
 }
 
-// Peek returns the committed result of op in table, or [ErrConflict], without taking the
-// lock or waiting for its holder. An operation that is not found may be running, so only
-// [Do] can decide to run it. db must not be in a transaction.
+// Peek returns the committed result of op in table, without taking the lock or waiting for its
+// holder. A different op.Request is [ErrConflict]. An operation that is not found may be running,
+// so only [Do] can decide to run it. db must not be in a transaction.
 func Peek[T any](db *gorm.DB, table Table, op Op) (result T, found bool, err error) {
 	s, err := table.storeOn(db)
 	if err != nil {

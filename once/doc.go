@@ -1,8 +1,8 @@
 // Package once runs an operation at most once, and gives every duplicate the same result.
 //
-// A released lock remembers nothing: if the reply is lost after the commit, the retry gets
-// the lock again. [Do] therefore looks for the operation's record under the lock, and
-// writes it in the same transaction as the business change. Failures are not recorded.
+// A client that gets no reply sends its request again, and a lock alone would let it run twice.
+// [Do] stores a record of the operation in the same transaction as your change, and looks for
+// that record under the lock. Failures are not recorded.
 //
 // Create the table with [Migrate], and remove old records with [Purge]. Package oncehttp
 // applies all this to the Idempotency-Key header.

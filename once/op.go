@@ -27,15 +27,16 @@ func (c *conflict) Record() (requestHash, result []byte) { return c.requestHash,
 
 const maxIDBytes = 4096
 
-// Op names an operation.
+// Op identifies an operation. Two calls with the same Resource and ID are duplicates.
 type Op struct {
-	// Resource is locked exclusively, and scopes ID. An [applock.Principal] scopes only
-	// the lock, so whatever separates tenants belongs here.
+	// Resource is the name that is locked, in Exclusive mode. An [applock.Principal] separates only
+	// locks and not records, so put the tenant here.
 	Resource string
-	// ID is 1 to 4,096 bytes, compared byte for byte whatever the database's collation.
+	// ID identifies the operation within Resource. It is 1 to 4,096 bytes, compared byte for byte
+	// whatever the database's collation.
 	ID string
-	// Request is optional. The same ID with other bytes is [ErrConflict]. Only its hash
-	// is stored, and nil equals empty.
+	// Request is the operation's input, and is optional. The same ID with a different Request is
+	// [ErrConflict]. Only its hash is stored, and nil equals empty.
 	Request []byte
 }
 

@@ -16,7 +16,8 @@ import (
 // purgeBatch keeps a batch under SQL Server's lock escalation and every engine's limit on parameters.
 const purgeBatch = 500
 
-// Purge is [Table.Purge] for [DefaultTable].
+// Purge deletes the records in [DefaultTable] that are older than olderThan. A purged operation can
+// run again. See [Table.Purge].
 func Purge(db *gorm.DB, olderThan time.Duration) (deleted int64, err error) {
 	return DefaultTable.Purge(db, olderThan)
 }

@@ -49,7 +49,8 @@ func (t Table) DDL(dialect string) ([]string, error) {
 	return statements, nil
 }
 
-// Migrate is [Table.Migrate] for [DefaultTable].
+// Migrate creates [DefaultTable] if it is missing, and checks it. Call it at start-up. See
+// [Table.Migrate].
 func Migrate(db *gorm.DB) error { return DefaultTable.Migrate(db) }
 
 // Migrate creates the table if it is missing, and checks its columns and its key. It is safe to repeat

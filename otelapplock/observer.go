@@ -25,14 +25,14 @@ type Config struct {
 	TracerProvider trace.TracerProvider
 }
 
-// Observer is an [applock.Observer]. Make one with [New].
+// Observer is an [applock.Observer] that records metrics and spans. Make one with [New].
 type Observer struct {
 	metrics *metrics
 	tracer  trace.Tracer
 }
 
-// New returns an observer for [applock.Observe]. It lasts as long as its MeterProvider. Share
-// one among all the databases of a provider: two would overwrite each other's gauge.
+// New returns an observer to pass to [applock.Observe]. It lasts as long as its MeterProvider. Use
+// one for all the databases of a provider, because two would overwrite each other's gauge.
 func New(config Config) (*Observer, error) {
 	if config.MeterProvider == nil {
 		config.MeterProvider = otel.GetMeterProvider()
@@ -47,7 +47,8 @@ func New(config Config) (*Observer, error) {
 	return &Observer{metrics: m, tracer: config.TracerProvider.Tracer(scope)}, nil
 }
 
-// Observe implements [applock.Observer].
+// Observe records e in the metrics, and adds a span for a finished wait or a report. It implements
+// [applock.Observer].
 func (o *Observer) Observe(ctx context.Context, e applock.Event) {
 	o.metrics.record(ctx, e)
 	switch e.Kind {

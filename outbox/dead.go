@@ -11,12 +11,13 @@ import (
 	"github.com/gorm-applock/applock"
 )
 
-// DeadLetter is a message that failed [MaxAttempts] times. It holds back the later messages of
-// its Key until it is given to [Requeue] or [Discard].
+// DeadLetter is a message that failed [MaxAttempts] times. It blocks the later messages of its Key
+// until you call [Requeue] or [Discard].
 type DeadLetter struct {
 	Message
-	// Added is when it was added or, for one of [AddAfter], when its delay ended.
-	Added    time.Time
+	// Added is when the message was added or, with [AddAfter], when its delay ended.
+	Added time.Time
+	// Attempts is the number of failed deliveries.
 	Attempts int
 	// LastError is the first 1,000 bytes of the last failure.
 	LastError string
@@ -24,7 +25,8 @@ type DeadLetter struct {
 
 const isDead = "delivered_at = 0 AND due_at IS NULL"
 
-// DeadLetters calls [Table.DeadLetters] on [DefaultTable].
+// DeadLetters returns up to limit dead letters of [DefaultTable], oldest first. See
+// [Table.DeadLetters].
 func DeadLetters(db *gorm.DB, limit int) ([]DeadLetter, error) {
 	return DefaultTable.DeadLetters(db, limit)
 }
@@ -58,22 +60,25 @@ func (t *unixMilli) Scan(value any) error {
 	return err
 }
 
-// Requeue calls [Table.Requeue] on [DefaultTable].
+// Requeue makes the relays try dead letters of [DefaultTable] again, and returns how many it
+// changed. See [Table.Requeue].
 func Requeue(db *gorm.DB, ids ...string) (int64, error) { return DefaultTable.Requeue(db, ids...) }
 
-// Requeue makes dead letters due, with their IDs, their places in the order, and no attempts
-// counted. It ignores an ID that is not a dead letter's, and returns how many it changed.
+// Requeue makes the relays try dead letters again. Each keeps its ID and its position in its key's
+// order, and its count of attempts starts at zero. Requeue ignores an ID that is not a dead
+// letter's, and returns how many it changed.
 func (t Table) Requeue(db *gorm.DB, ids ...string) (int64, error) {
 	return t.changeDead(db, ids, func(s *store, seqs string) string {
 		return s.updateOf("attempts = 0, due_at = {now}", "seq IN "+seqs)
 	})
 }
 
-// Discard calls [Table.Discard] on [DefaultTable].
+// Discard deletes dead letters from [DefaultTable], and returns how many it deleted. See
+// [Table.Discard].
 func Discard(db *gorm.DB, ids ...string) (int64, error) { return DefaultTable.Discard(db, ids...) }
 
-// Discard deletes dead letters, so that their keys go on without them. It ignores an ID that
-// is not a dead letter's, and returns how many it deleted.
+// Discard deletes dead letters, so that the later messages of their keys are delivered. It ignores
+// an ID that is not a dead letter's, and returns how many it deleted.
 func (t Table) Discard(db *gorm.DB, ids ...string) (int64, error) {
 	return t.changeDead(db, ids, func(s *store, seqs string) string { return s.remove(seqs) })
 }

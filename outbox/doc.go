@@ -1,6 +1,6 @@
-// Package outbox lets side effects leave a transaction. [Add] stores messages in the
-// transaction that makes the business change, and a [Relay] delivers them once it has
-// committed. [AddAfter] does the same with a delay.
+// Package outbox runs side effects, such as a charge or a mail, only if a transaction commits.
+// [Add] stores messages in the transaction, and a [Relay] delivers them after the commit.
+// [AddAfter] does the same with a delay. Create the table with [Migrate].
 //
 // Delivery is at least once, so the receiver must de-duplicate on [Message.ID]. Messages
 // of one Key arrive in order when their writers shared an exclusive lock.

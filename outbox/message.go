@@ -17,17 +17,18 @@ import (
 	"github.com/gorm-applock/applock/internal/gormx"
 )
 
-// Message is one side effect. Its text is valid UTF-8 without NUL.
+// Message describes one side effect. ID, Topic and Key must be valid UTF-8 without NUL.
 type Message struct {
 	// ID is the same on every delivery, for the receiver to de-duplicate on. Add stores a new
 	// UUID if it is empty. One of your own is at most 128 bytes, and unique in the table.
 	ID string
 	// Topic says what the message is, in at most 255 bytes. The outbox does not interpret it.
 	Topic string
-	// Key orders messages, whatever their topics, if their writers shared an exclusive lock.
-	// It is at most 512 bytes, compared byte for byte. An empty Key has no order.
+	// Key orders messages: those with the same Key are delivered in order, whatever their topics,
+	// if their writers held the same exclusive lock. It is at most 512 bytes, compared byte for
+	// byte. An empty Key has no order.
 	Key string
-	// Payload is at most 1 MiB.
+	// Payload is the content, of at most 1 MiB.
 	Payload []byte
 }
 
@@ -38,25 +39,27 @@ const (
 	maxPayload = 1 << 20
 )
 
-// Add calls [Table.Add] on [DefaultTable].
+// Add stores msgs in [DefaultTable] in the transaction tx, so they are delivered only if it
+// commits. See [Table.Add].
 func Add(tx *gorm.DB, msgs ...Message) error { return DefaultTable.Add(tx, msgs...) }
 
 // Add stores msgs, in order, in the transaction tx, so they are delivered only if it commits.
-// Outside a transaction it is [applock.ErrNoTransaction]. A bad message is
-// [applock.ErrInvalid], and none is stored; after any other error, roll back.
+// Outside a transaction it returns [applock.ErrNoTransaction]. If a message is invalid, it returns
+// [applock.ErrInvalid] and stores none. After any other error, roll back.
 //
-// If the plugin sees the commit, as it does for [applock.AfterCommit], that wakes the table's
-// relays in this process.
+// The commit wakes the table's relays in this process, if the plugin sees it as it does for
+// [applock.AfterCommit].
 func (t Table) Add(tx *gorm.DB, msgs ...Message) error { return t.AddAfter(tx, 0, msgs...) }
 
-// AddAfter calls [Table.AddAfter] on [DefaultTable].
+// AddAfter stores msgs as [Add] does, to be delivered after delay. Later messages of their keys
+// wait for them. See [Table.AddAfter].
 func AddAfter(tx *gorm.DB, delay time.Duration, msgs ...Message) error {
 	return DefaultTable.AddAfter(tx, delay, msgs...)
 }
 
-// AddAfter is [Table.Add] for messages that are delivered no earlier than delay from now, by the
-// database's clock. They keep their places, so later messages of their keys wait for them. A
-// delay of zero or less is none. The table must have the column that [Table.Migrate] adds.
+// AddAfter stores msgs as [Table.Add] does, to be delivered no earlier than delay from now, by the
+// database's clock. Later messages of their keys wait for them. A delay of zero or less means none.
+// An older table needs [Table.Migrate] first.
 func (t Table) AddAfter(tx *gorm.DB, delay time.Duration, msgs ...Message) error {
 	s, err := t.open(tx)
 	if err != nil {

@@ -30,13 +30,13 @@ var defaultConfig = config{
 // Concurrency sets how many deliveries run at once, from 1 to 10,000. The default is 16.
 func Concurrency(n int) Option { return func(c *config) { c.concurrency = n } }
 
-// Lease sets how long claimed messages belong to a relay, and so how long those of a dead
-// relay wait. A delivery starts in the first half of its lease, and its context ends at nine
-// tenths, so allow three times the slowest delivery. The default is 1 minute, the least 100 ms.
+// Lease sets how long a relay owns the messages that it has claimed. If the relay dies, they wait
+// that long. A handler starts in the first half of the lease, and its context ends at 90% of it, so
+// set three times your slowest delivery. The default is 1 minute, and the minimum 100 ms.
 func Lease(d time.Duration) Option { return func(c *config) { c.lease = d } }
 
-// PollInterval sets how long an idle relay waits before it looks again, unless it is woken. A
-// shorter one delivers sooner, for three or four queries a poll. The default is 500 ms.
+// PollInterval sets how often an idle relay looks for messages, if nothing wakes it. A shorter one
+// delivers sooner, but each poll costs three or four queries. The default is 500 ms.
 func PollInterval(d time.Duration) Option { return func(c *config) { c.poll = d } }
 
 // Backoff sets the delay after a message's first failure, which doubles with each further
@@ -45,13 +45,14 @@ func Backoff(first, limit time.Duration) Option {
 	return func(c *config) { c.firstDelay, c.maxDelay = first, limit }
 }
 
-// MaxAttempts sets how many failed deliveries make a message a dead letter. The default is
-// 20, which with the default Backoff takes about an hour and a half. Deliveries that never report
-// back count too, except the first of a row, which any message of the batch may have caused.
+// MaxAttempts sets how many failed deliveries make a message a dead letter. The default is 20,
+// which takes about an hour and a half with the default [Backoff]. A crash of the relay also
+// counts, except the first of a series, because any message of the batch may have caused that.
 func MaxAttempts(n int) Option { return func(c *config) { c.maxAttempts = n } }
 
-// OnError receives the failed or overdue deliveries and the database errors that Run carries on
-// after, one at a time. It must be quick. The default writes them to GORM's logger.
+// OnError sets the function that receives failed or overdue deliveries, and database errors.
+// [Relay.Run] continues after these. fn gets one error at a time, and must be quick. The default
+// writes them to GORM's logger.
 func OnError(fn func(err error)) Option { return func(c *config) { c.onError = fn } }
 
 func (c *config) apply(opts []Option) error {

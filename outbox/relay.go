@@ -11,7 +11,8 @@ import (
 	"github.com/gorm-applock/applock"
 )
 
-// Relay delivers the messages of one table. Any number of relays can share the work.
+// Relay delivers the messages of one table. Make one with [NewRelay]. Any number of relays, in any
+// processes, can share the work.
 type Relay struct {
 	config
 	db      *gorm.DB
@@ -23,7 +24,8 @@ type Relay struct {
 	reporting sync.Mutex
 }
 
-// NewRelay calls [Table.NewRelay] on [DefaultTable].
+// NewRelay returns a relay that calls deliver for each committed message of [DefaultTable]. Start
+// it with [Relay.Run]. See [Table.NewRelay].
 func NewRelay(db *gorm.DB, deliver func(ctx context.Context, m Message) error, opts ...Option) *Relay {
 	return DefaultTable.NewRelay(db, deliver, opts...)
 }
@@ -32,7 +34,7 @@ func NewRelay(db *gorm.DB, deliver func(ctx context.Context, m Message) error, o
 // open, and concurrently for different keys. An error or a panic is a failed attempt.
 //
 // deliver must return when ctx ends: after the [Lease], another relay may take the message.
-// After a second lease this relay counts a failed attempt, and goes on without it.
+// After a second lease this relay counts a failed attempt, and stops waiting for deliver.
 func (t Table) NewRelay(db *gorm.DB, deliver func(ctx context.Context, m Message) error, opts ...Option) *Relay {
 	r := &Relay{config: defaultConfig, db: db, table: t, deliver: deliver, wake: make(chan struct{}, 1)}
 	if r.invalid = r.apply(opts); deliver == nil {
@@ -44,12 +46,12 @@ func (t Table) NewRelay(db *gorm.DB, deliver func(ctx context.Context, m Message
 // stopGrace is how long a stopping relay waits for the database.
 const stopGrace = 5 * time.Second
 
-// Run delivers until ctx ends. It then cancels the running deliveries, hands back its other
-// claims, records each result as it arrives, and returns nil after the last. It waits for a
-// handler until at most two leases after its claim.
+// Run delivers messages until ctx ends. It then cancels the running deliveries, gives back the
+// messages that have not started, records each result, and returns nil. It waits for a handler
+// until at most two leases after its claim.
 //
-// Its only errors are bad arguments, at once. It reports all others to [OnError] and keeps
-// trying, so it outlasts a restart of the database.
+// It returns an error only for bad arguments, at once. It reports all other errors to [OnError] and
+// keeps trying, so it survives a restart of the database.
 func (r *Relay) Run(ctx context.Context) error {
 	if r.invalid != nil {
 		return r.invalid

@@ -20,15 +20,16 @@ const DefaultTable Table = "applock_outbox"
 
 var tableName = regexp.MustCompile(`^([a-z_][a-z0-9_]{0,62}\.)?[a-z_][a-z0-9_]{0,62}$`)
 
-// Migrate calls [Table.Migrate] on [DefaultTable].
+// Migrate creates [DefaultTable] if it is missing, or upgrades it. Call it at start-up. See
+// [Table.Migrate].
 func Migrate(db *gorm.DB) error { return DefaultTable.Migrate(db) }
 
 // Migrate creates the table if it is missing. It is safe to repeat and to run from several
 // processes at once, and sends no DDL if the table is complete. db must not be in a transaction.
 //
-// To a table without the column not_before it applies [Table.UpgradeDDL]. If it has no right to,
-// or the table stays busy for 2 s, it warns through GORM's logger and returns nil, as all but
-// [AddAfter] work without that column.
+// If the table lacks the column not_before, Migrate runs [Table.UpgradeDDL]. If it may not alter
+// the table, or the table stays busy for 2 s, it warns through GORM's logger and returns nil,
+// because only [AddAfter] needs that column.
 func (t Table) Migrate(db *gorm.DB) error {
 	s, err := t.onSource(db)
 	if err != nil {
@@ -68,7 +69,8 @@ func (t Table) Migrate(db *gorm.DB) error {
 	}
 }
 
-// DDL calls [Table.DDL] on [DefaultTable].
+// DDL returns the statement that creates [DefaultTable], for "sqlserver", "postgres", "mysql" or
+// "sqlite". See [Table.DDL].
 func DDL(dialect string) (string, error) { return DefaultTable.DDL(dialect) }
 
 // DDL returns the statement with which Migrate creates the table, for a GORM dialect's name: "sqlserver",

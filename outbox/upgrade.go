@@ -9,7 +9,8 @@ import (
 	"github.com/gorm-applock/applock/internal/gormx"
 )
 
-// UpgradeDDL calls [Table.UpgradeDDL] on [DefaultTable].
+// UpgradeDDL returns the statements that add what [AddAfter] needs to an older [DefaultTable]. See
+// [Table.UpgradeDDL].
 func UpgradeDDL(dialect string) ([]string, error) { return DefaultTable.UpgradeDDL(dialect) }
 
 // UpgradeDDL returns the statements with which Migrate adds the column not_before and its index

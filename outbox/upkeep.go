@@ -11,18 +11,21 @@ import (
 
 // Stats describes the committed messages that have not been delivered.
 type Stats struct {
-	// Pending counts all but dead letters, including messages that are in flight, delayed or behind one.
+	// Pending counts those that are not dead letters, even if they are being delivered, delayed or blocked.
 	Pending int64
-	Dead    int64
-	// Age is that of the oldest pending message by the database's clock, or 0 if there is none.
-	// That of a delayed message starts when its delay ends, and it stands for those behind it.
+	// Dead counts the dead letters.
+	Dead int64
+	// Age is that of the oldest pending message by the database's clock, or 0 if there is none. A
+	// delayed message's age starts when its delay ends, and the messages behind it are ignored.
 	Age time.Duration
 }
 
-// Backlog calls [Table.Backlog] on [DefaultTable].
+// Backlog counts the pending messages and dead letters of [DefaultTable], and returns the age of
+// the oldest pending one. See [Table.Backlog].
 func Backlog(db *gorm.DB) (Stats, error) { return DefaultTable.Backlog(db) }
 
-// Backlog measures what is left to deliver. It reads every undelivered row.
+// Backlog counts the pending messages and dead letters, and returns the age of the oldest pending
+// one. It reads every undelivered row.
 func (t Table) Backlog(db *gorm.DB) (Stats, error) {
 	s, err := t.onSource(db)
 	if err != nil {
@@ -45,7 +48,8 @@ FROM {table}` + s.committed + " WHERE delivered_at = 0"
 	return Stats{Pending: r[0], Dead: r[1], Age: time.Duration(max(r[2], 0)) * time.Millisecond}, nil
 }
 
-// Purge calls [Table.Purge] on [DefaultTable].
+// Purge deletes the messages of [DefaultTable] that were delivered at least olderThan ago, and
+// returns how many. See [Table.Purge].
 func Purge(db *gorm.DB, olderThan time.Duration) (int64, error) {
 	return DefaultTable.Purge(db, olderThan)
 }

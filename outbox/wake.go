@@ -12,9 +12,9 @@ import (
 	"github.com/gorm-applock/applock/internal/gormx"
 )
 
-// Wake has the relay look for messages now, rather than at its next poll. It never blocks, and
-// any goroutine may call it. Connect it to a signal from other processes, such as PostgreSQL's
-// LISTEN: a commit that the plugin sees in this process wakes the relay by itself.
+// Wake makes the relay look for messages now, and not at its next poll. It never blocks, and any
+// goroutine may call it. Call it on a signal from other processes, such as a PostgreSQL
+// notification. A commit that the plugin sees in this process wakes the relay already.
 func (r *Relay) Wake() {
 	select {
 	case r.wake <- struct{}{}:

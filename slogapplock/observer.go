@@ -19,8 +19,8 @@ import (
 type Config struct {
 	// Logger gets the warnings. The default is slog.Default() at the time of each.
 	Logger *slog.Logger
-	// SlowWait is the shortest wait to warn of, granted or not. The default is 1 s, and
-	// [applock.Forever] turns the warning off.
+	// SlowWait is the shortest wait that gets a warning, whether or not the lock is granted. The
+	// default is 1 s, and [applock.Forever] turns the warning off.
 	SlowWait time.Duration
 	// LongHold is how long a transaction may hold locks. Past it there is one warning at once,
 	// and one when the transaction ends. Session locks are exempt. The default is 10 s, and
@@ -28,15 +28,16 @@ type Config struct {
 	LongHold time.Duration
 }
 
-// Observer is an [applock.Observer]. Make one with [New]. It needs no closing: it keeps nothing
-// of a transaction that has ended.
+// Observer is an [applock.Observer] that writes to a log. Make one with [New]. It does not need to
+// be closed.
 type Observer struct {
 	config  Config
 	holds   sync.Map // Event.Holder to *hold
 	reports reportCounts
 }
 
-// New returns an observer for [applock.Observe].
+// New returns an observer to pass to [applock.Observe]. A negative threshold other than
+// [applock.Forever] is [applock.ErrInvalid].
 func New(config Config) (*Observer, error) {
 	if config.SlowWait < 0 && config.SlowWait != applock.Forever {
 		return nil, fmt.Errorf("%w: Config.SlowWait (%s) is negative", applock.ErrInvalid, config.SlowWait)
@@ -49,7 +50,8 @@ func New(config Config) (*Observer, error) {
 	return &Observer{config: config}, nil
 }
 
-// Observe implements [applock.Observer].
+// Observe logs slow waits, long holds, order violations and reports. It implements
+// [applock.Observer].
 func (o *Observer) Observe(ctx context.Context, e applock.Event) {
 	switch e.Kind {
 	case applock.EventResult:

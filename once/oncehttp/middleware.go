@@ -28,8 +28,8 @@ import (
 
 // Config sets up the middleware. Only Scope is required.
 type Config struct {
-	// Scope returns the authenticated tenant or user, in up to 1,024 bytes. Keys of
-	// different scopes never meet. An empty scope refuses the request with 403.
+	// Scope returns the authenticated tenant or user, in up to 1,024 bytes. Each scope has its own
+	// keys. It is stored as text, so do not use a token. An empty scope is answered with 403.
 	Scope func(*http.Request) string
 	// Table holds the responses, and must have been migrated. The default is [once.DefaultTable].
 	Table once.Table
@@ -50,8 +50,9 @@ const (
 	peekLimit = 2 * time.Second
 )
 
-// New returns the middleware. db must have the applock plugin. GET, HEAD, OPTIONS and TRACE
-// requests pass through it untouched.
+// New returns middleware that runs a handler once for each Idempotency-Key. db must have the
+// applock plugin. GET, HEAD, OPTIONS and TRACE requests pass through unchanged. A replay skips the
+// handler, so put authentication outside the middleware.
 func New(db *gorm.DB, config Config) (func(http.Handler) http.Handler, error) {
 	if err := gormx.CheckOpen(db); err != nil {
 		return nil, err
@@ -86,8 +87,8 @@ func New(db *gorm.DB, config Config) (func(http.Handler) http.Handler, error) {
 
 type txKey struct{}
 
-// Tx returns the transaction in which the middleware runs r, or nil if it does not. The
-// handler must do all its reads and writes through it, and must not end it.
+// Tx returns the transaction of r, or nil if the middleware did not begin one, as for a GET. The
+// handler must do all its reads and writes through it, and must not commit it or roll it back.
 func Tx(r *http.Request) *gorm.DB {
 	tx, _ := r.Context().Value(txKey{}).(*gorm.DB)
 	return tx
