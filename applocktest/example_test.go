@@ -72,3 +72,27 @@ func TestTransferFromBusyAccount(t *testing.T) {
 		t.Errorf("got %v, want a timeout", err)
 	}
 }
+
+func ExampleAssertHeld() {
+	_ = func(t *testing.T, db *gorm.DB) { // in a test
+		tx := db.Begin()
+		defer tx.Rollback()
+		if err := transfer(tx, 2, 1); err != nil {
+			t.Fatal(err)
+		}
+		applocktest.AssertHeld(t, tx, "account:1")
+	}
+}
+
+func ExampleRecorder() {
+	_ = func(t *testing.T, db *gorm.DB) { // in a test
+		recorder := applocktest.NewRecorder(t)
+		if err := db.Use(applock.New(recorder)); err != nil {
+			t.Fatal(err)
+		}
+		recorder.FailNext("account:2", applock.ErrTimeout)
+		if err := transfer(db, 2, 1); !errors.Is(err, applock.ErrTimeout) {
+			t.Errorf("got %v, want a timeout", err)
+		}
+	}
+}

@@ -1,6 +1,7 @@
 package once_test
 
 import (
+	"errors"
 	"fmt"
 	"log"
 
@@ -58,6 +59,28 @@ func payTwice(db *gorm.DB) error {
 		fmt.Printf("payment %d, replayed: %t\n", payment.ID, replayed)
 	}
 	return nil
+}
+
+func ExamplePeek() {
+	db, err := gorm.Open(sqlite.Open("file:reports?mode=memory&cache=shared"))
+	if err != nil {
+		log.Fatal(err)
+	}
+	if pool, err := db.DB(); err == nil {
+		defer func() { _ = pool.Close() }()
+	}
+	op := once.Op{Resource: "reports", ID: "2026-11"}
+	err = errors.Join(db.Use(applock.New()), once.Migrate(db))
+	if err == nil {
+		_, _, err = once.Do(db, op, func(*gorm.DB) (string, error) { return "sent", nil })
+	}
+	if err != nil {
+		log.Print(err)
+		return
+	}
+
+	fmt.Println(once.Peek[string](db, once.DefaultTable, op))
+	// Output: sent true <nil>
 }
 
 func ExampleTable_DDL() {

@@ -100,3 +100,15 @@ func ExampleAddAfter() {
 	fmt.Println(stats.Pending, "pending, age", stats.Age)
 	// Output: 1 pending, age 0s
 }
+
+func ExampleAdd() {
+	db := exampleDB()
+	err := db.Transaction(func(tx *gorm.DB) error {
+		must(outbox.Add(tx, outbox.Message{Topic: "charge", Key: "invoice:481"}))
+		return errors.New("out of stock") // the rollback removes the message
+	})
+	stats, backlogErr := outbox.Backlog(db)
+	must(backlogErr)
+	fmt.Println(err, stats.Pending)
+	// Output: out of stock 0
+}
