@@ -98,9 +98,13 @@ func (d *Database) drop(tb testing.TB) {
 	defer cancel()
 	admin := d.server.admin.WithContext(ctx)
 	statement := "DROP DATABASE " + d.name
-	if d.Engine == Postgres {
+	switch {
+	case d.Engine == Postgres:
 		statement += " WITH (FORCE)"
-	} else {
+	case d.Engine == SQLServer && !d.Babelfish:
+		// KILL does not wait for the session's end, and the id of a closed one may already be another test's.
+		admin.Exec("ALTER DATABASE " + d.name + " SET SINGLE_USER WITH ROLLBACK IMMEDIATE")
+	default:
 		var sessions []int64
 		admin.Raw(d.sessionSQL().all, d.name).Scan(&sessions)
 		for _, id := range sessions {
