@@ -65,6 +65,9 @@ type dialect struct {
 	byKey string
 	// uncommitted is set if committed can skip rows, and reads those too.
 	uncommitted string
+	// undelivered is set if committed can skip a row that a relay is changing. It counts the
+	// committed rows that are not delivered, with those.
+	undelivered string
 	// limit comes after ORDER BY, and takes a count.
 	limit string
 }

@@ -159,6 +159,24 @@ func TestOpenTransactionHoldsUpNoOtherKey(t *testing.T) {
 	}, testdb.Postgres, testdb.MySQL, testdb.SQLServer)
 }
 
+// The open transaction stands for a relay's claim that is under way.
+func TestBacklogCountsAMessageThatIsBeingClaimed(t *testing.T) {
+	testdb.Each(t, func(t *testing.T, d *testdb.Database) {
+		db := open(t, d)
+		add(t, db, outbox.Message{})
+		claim := db.Begin()
+		defer claim.Rollback()
+		require.NoError(t, claim.Exec("UPDATE applock_outbox SET lease = 42").Error)
+		require.NoError(t, outbox.Add(claim, outbox.Message{Topic: "not committed"}))
+
+		ctx, cancel := context.WithTimeout(t.Context(), patience)
+		defer cancel()
+		stats, err := outbox.Backlog(db.WithContext(ctx))
+		require.NoError(t, err)
+		require.EqualValues(t, 1, stats.Pending)
+	})
+}
+
 func TestConnectionLeftAtSerializable(t *testing.T) {
 	testdb.Each(t, func(t *testing.T, d *testdb.Database) {
 		if d.Babelfish {

@@ -87,5 +87,8 @@ SELECT h.seq FROM @head h WHERE h.seq IS NOT NULL AND NOT ` + hasOlder
 	committed:   readPast,
 	bySeq:       " WITH (FORCESEEK)",
 	uncommitted: " WITH (READUNCOMMITTED)",
-	limit:       " OFFSET 0 ROWS FETCH NEXT ? ROWS ONLY",
+	// No relay changes id, so in its index only an uncommitted insert or delete has a lock.
+	undelivered: "SELECT COUNT(*) FROM {table} u WITH (READUNCOMMITTED) WHERE u.delivered_at = 0" +
+		" AND EXISTS (SELECT 1 FROM {table} c" + readPast + " WHERE c.id = u.id)",
+	limit: " OFFSET 0 ROWS FETCH NEXT ? ROWS ONLY",
 }

@@ -31,9 +31,13 @@ func (t Table) Backlog(db *gorm.DB) (Stats, error) {
 	if err != nil {
 		return Stats{}, err
 	}
+	undelivered := "COUNT(*)"
+	if s.undelivered != "" {
+		undelivered = "(" + s.undelivered + ")"
+	}
 	// The 0 is a parameter because SQL Server's settings would outlast a statement with none.
 	// The age of a key is that of its first pending message, as the others wait out its delay too.
-	query := s.read + `SELECT COUNT(due_at), COUNT(*) - COUNT(due_at), COALESCE({now} - (
+	query := s.read + "SELECT " + undelivered + `, COUNT(*) - COUNT(due_at), COALESCE({now} - (
 	SELECT MIN(m.created_at) FROM (
 		SELECT MIN(seq) AS seq FROM {table}` + s.committed + ` WHERE delivered_at = 0 AND due_at IS NOT NULL
 		GROUP BY msg_key, CASE WHEN msg_key = ` + s.noKey + ` THEN seq END
@@ -45,7 +49,7 @@ FROM {table}` + s.committed + " WHERE delivered_at = 0"
 		return Stats{}, fmt.Errorf("outbox: measure the backlog of %s: %w", t, err)
 	}
 	r := rows[0]
-	return Stats{Pending: r[0], Dead: r[1], Age: time.Duration(max(r[2], 0)) * time.Millisecond}, nil
+	return Stats{Pending: max(r[0]-r[1], 0), Dead: r[1], Age: time.Duration(max(r[2], 0)) * time.Millisecond}, nil
 }
 
 // Purge deletes the messages of [DefaultTable] that were delivered at least olderThan ago, and
