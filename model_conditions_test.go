@@ -150,6 +150,18 @@ func TestSQLServerGetsOneListOfTableHints(t *testing.T) {
 	assert.NotZero(t, hinted)
 }
 
+// SQL Server refuses READPAST with HOLDLOCK, and the MERGE skips no row.
+func TestSQLServerUpsertLooksPastNoLockedRow(t *testing.T) {
+	w, peer := scripted(t, nil)
+	require.NoError(t, w.db.Table("lines WITH (READPAST)").Save([]line{{1, ptr(1), 0}}).Error)
+	var sent string
+	for _, r := range peer.Requests() {
+		sent += r.SQL + "\n"
+	}
+	assert.Contains(t, sent, "lines WITH (UPDLOCK, HOLDLOCK)")
+	assert.NotContains(t, sent, "READPAST")
+}
+
 func TestRowThatMovesWithoutLocksIsNeverDropped(t *testing.T) {
 	each(t, func(w *world) {
 		w.skipOnBabelfish("ignores table hints")

@@ -11,7 +11,8 @@ import (
 
 var (
 	tsqlHints = regexp.MustCompile(`(?is)\s+WITH\s*\((.*)\)\s*$`)
-	// tsqlKeptHints decide which rows a write waits for, and go with any of the plugin's locking hints.
+	// tsqlKeptHints decide which rows a write waits for. An upsert does not keep them: GORM's MERGE
+	// drops them too, and the server refuses READPAST with HOLDLOCK.
 	tsqlKeptHints = regexp.MustCompile(`(?i)\b(ROWLOCK|READPAST|NOWAIT)\b`)
 )
 
@@ -23,7 +24,7 @@ func (sqlServer) Select(q Query, p Purpose) string {
 	with := func(hints ...string) string {
 		hinted := q
 		if own := tsqlHints.FindString(q.Table); own != "" {
-			if hinted.Table = strings.TrimSuffix(q.Table, own); p != Guess {
+			if hinted.Table = strings.TrimSuffix(q.Table, own); p != Guess && p != ForUpsert {
 				hints = append(hints, tsqlKeptHints.FindAllString(own, -1)...)
 			}
 		}
