@@ -261,6 +261,9 @@ func TestRandomWritesHoldTheNamesOfTheirRows(t *testing.T) {
 				db := []*gorm.DB{w.db, w.rival}[worker%2].WithContext(withHook(w.Context(), func(name string, tx *gorm.DB) error {
 					var touched []line
 					if name == "after" {
+						if w.Engine == testdb.SQLServer { // where a read may wait for the other writers' rows, and deadlock
+							tx = tx.Table("lines WITH (READUNCOMMITTED)").Session(&gorm.Session{})
+						}
 						assert.NoError(w, tx.Where("id IN ? AND amount = ?", []int{1, 2, 3, 4, 5, 6, 7, 8}, stamp).Find(&touched).Error)
 					}
 					for _, l := range touched {

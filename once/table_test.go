@@ -54,7 +54,8 @@ func TestMigrateFromSeveralReplicas(t *testing.T) {
 func TestMigrateRefuses(t *testing.T) {
 	testdb.Each(t, func(t *testing.T, d *testdb.Database) {
 		db := prepare(t, d)
-		require.ErrorContains(t, once.Table("effects").Migrate(db), "op_key")
+		// SQL Server's driver reports the last missing column, and the others the first.
+		require.Regexp(t, "op_key|created_at", once.Table("effects").Migrate(db))
 		if d.Engine == testdb.MySQL {
 			require.ErrorIs(t, db.Transaction(once.Migrate), applock.ErrUnsupported)
 		}

@@ -73,7 +73,8 @@ func TestDocumentedGrantsToUpgrade(t *testing.T) {
 			t.Skip("Babelfish cannot grant ALTER")
 		}
 		d.RunScript(t, "testdata/v1."+string(d.Engine)+".sql")
-		grants := map[testdb.Engine]string{testdb.MySQL: "SELECT, ALTER, CREATE, INSERT", testdb.SQLServer: "SELECT, ALTER"}[d.Engine]
+		add(t, d.Open(t), outbox.Message{}) // SQL Server asks for UPDATE to fill the new column of stored rows
+		grants := map[testdb.Engine]string{testdb.MySQL: "SELECT, ALTER, CREATE, INSERT", testdb.SQLServer: "SELECT, ALTER, UPDATE"}[d.Engine]
 		require.NoError(t, outbox.Migrate(d.AsUser(t, grants+" ON applock_outbox").Open(t)))
 		require.NoError(t, addAfter(d.Open(t), time.Hour, outbox.Message{}))
 	}, testdb.MySQL, testdb.SQLServer)

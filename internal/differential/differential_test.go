@@ -12,8 +12,11 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"os"
+	"regexp"
 	"strings"
 	"testing"
+
+	mssql "github.com/microsoft/go-mssqldb"
 
 	"github.com/gorm-applock/applock"
 	"github.com/gorm-applock/applock/internal/testdb"
@@ -119,14 +122,21 @@ func repeatedUpsert(got outcome) bool {
 	return strings.Contains(strings.Join(got.sql, " "), "information_schema.STATISTICS")
 }
 
-// errorText leaves out where Babelfish found a syntax error, as a look-up has it elsewhere.
-// GORM's own SQL for a list of composite keys is not T-SQL.
+// databaseName differs between the twins, and SQL Server quotes it in some errors.
+var databaseName = regexp.MustCompile(`\bapplock_[a-z2-7]{12}\b`)
+
+// errorText leaves out where SQL Server or Babelfish found a syntax error, as a look-up has it
+// elsewhere. GORM's own SQL for a list of composite keys is not T-SQL.
 func errorText(err error) string {
 	if err == nil {
 		return ""
 	}
+	const syntaxClass = 15
+	if raised := (mssql.Error{}); errors.As(err, &raised) && raised.Class == syntaxClass {
+		return "syntax error"
+	}
 	text, _, _ := strings.Cut(err.Error(), " syntax error near ")
-	return text
+	return databaseName.ReplaceAllString(text, "database")
 }
 
 func list(lines []string) string {
