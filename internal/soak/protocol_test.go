@@ -14,6 +14,7 @@ type workerSettings struct {
 	Engine, DSN string
 	Number      int
 	Isolation   sql.IsolationLevel
+	Connector   bool
 	// Patient workers meet no time limit, however slow the machine is.
 	Patient bool
 
@@ -23,7 +24,7 @@ type workerSettings struct {
 }
 
 // seesOwnCommits says whether AfterCommit works in a transaction that the worker begins itself.
-func (s workerSettings) seesOwnCommits() bool { return s.Engine == "mysql" }
+func (s workerSettings) seesOwnCommits() bool { return s.Connector || s.Engine == "mysql" }
 
 // path is the way that a request gets its locks.
 type path string

@@ -42,11 +42,11 @@ func TestMain(m *testing.M) {
 	os.Exit(testdb.Main(m))
 }
 
-// soakWorkers run half at the engine's default isolation level, and half at the other of read
-// committed and repeatable read.
+// soakWorkers have each pair of an isolation level and a pool with or without Connector. The levels
+// are the engine's default, and the other of read committed and repeatable read.
 func soakWorkers(engine testdb.Engine) []workerSettings {
 	other := map[testdb.Engine]sql.IsolationLevel{testdb.Postgres: sql.LevelRepeatableRead, testdb.MySQL: sql.LevelReadCommitted}[engine]
-	workers := [workerCount]workerSettings{{}, {Isolation: other}, {}, {Isolation: other}}
+	workers := [workerCount]workerSettings{{}, {Isolation: other, Connector: true}, {Connector: true}, {Isolation: other}}
 	return workers[:]
 }
 

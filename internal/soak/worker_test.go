@@ -59,7 +59,13 @@ func openWorker(encoded string) (w *worker, err error) {
 		return nil, err
 	}
 	w = &worker{settings: settings, baseline: goleak.IgnoreCurrent()}
-	if w.db, err = gorm.Open(testdb.Dialector(testdb.Engine(settings.Engine), settings.DSN), &gorm.Config{Logger: logger.Discard}); err != nil {
+	var dialector gorm.Dialector
+	if engine := testdb.Engine(settings.Engine); settings.Connector {
+		dialector = testdb.WrappedDialector(engine, settings.DSN, applock.Connector)
+	} else {
+		dialector = testdb.Dialector(engine, settings.DSN)
+	}
+	if w.db, err = gorm.Open(dialector, &gorm.Config{Logger: logger.Discard}); err != nil {
 		return nil, err
 	}
 	if w.pool, err = w.db.DB(); err != nil {
