@@ -117,17 +117,13 @@ type guidKeyed struct {
 
 func (guidKeyed) AppLocks() []applock.Template { return []applock.Template{{Name: "guid:{ID}"}} }
 
-func TestUUIDInAUniqueidentifierColumnIsWrittenOrRefused(t *testing.T) {
+func TestUUIDInAUniqueidentifierColumnIsWrittenUnderItsName(t *testing.T) {
 	each(t, func(w *world) {
 		id := uuid.MustParse("01234567-89ab-cdef-0123-456789abcdef")
 		w.tableOfRows([]guidKeyed{{ID: id}})
 		db, events := w.recordedPool()
-		if result := db.Model(&guidKeyed{}).Where("balance = 0").Update("balance", 1); result.Error != nil {
-			assert.ErrorContains(w, result.Error, "guid conversion")
-		} else {
-			w.wroteRows(1, result)
-			assert.Contains(w, events.granted(), applock.Name("guid", id), "a write by key locks this name")
-		}
+		w.wroteRows(1, db.Model(&guidKeyed{}).Where("balance = 0").Update("balance", 1))
+		assert.Contains(w, events.granted(), applock.Name("guid", id), "a write by key locks this name")
 	}, testdb.SQLServer)
 }
 
