@@ -131,6 +131,7 @@ func TestInspectWithNoNamesKnowsThePoolsOwn(t *testing.T) {
 
 func TestInspectShowsASessionLocksAge(t *testing.T) {
 	each(t, func(w *world) {
+		w.skipOnBabelfish("has no sys.dm_tran_locks")
 		w.listAllLocks()
 		began := time.Now()
 		held, err := applock.LockSession(w.db, "job", applock.Heartbeat(time.Second))

@@ -160,6 +160,16 @@ func genericSet(chain gorm.ChainInterface[stock]) reflect.Value {
 	return reflect.ValueOf(chain).MethodByName("Set")
 }
 
+// needsForm skips a form that this server or this version of GORM lacks.
+func (w *world) needsForm(f form) {
+	if strings.HasPrefix(f.name, "upsert") || strings.Contains(f.name, "belongs-to") {
+		w.skipOnBabelfish("has no MERGE")
+	}
+	if f.name == "generic set" && !genericSet(gorm.G[stock](w.db).Limit(1)).IsValid() {
+		w.Skip("this GORM has no generic Set")
+	}
+}
+
 func TestEveryFormLocksItsNames(t *testing.T) {
 	each(t, func(w *world) {
 		w.createModels()
@@ -167,12 +177,7 @@ func TestEveryFormLocksItsNames(t *testing.T) {
 		db, bare := w.pool(noWait, applock.Observe(&events)), w.Open(w)
 		for _, f := range forms {
 			w.sub(f.name, func(w *world) {
-				if strings.HasPrefix(f.name, "upsert") || strings.Contains(f.name, "belongs-to") {
-					w.skipOnBabelfish("has no MERGE")
-				}
-				if f.name == "generic set" && !genericSet(gorm.G[stock](db).Limit(1)).IsValid() {
-					w.Skip("this GORM has no generic Set")
-				}
+				w.needsForm(f)
 				w.seed()
 				seeded, want := w.contents(), strings.Fields(f.locks)
 				for _, name := range want {

@@ -41,6 +41,7 @@ func TestReportOnlySendsTheWritesOfPlainGORM(t *testing.T) {
 		plain, reporting := w.Open(w, config), w.configured(config, applock.ReportOnly(), applock.Observe(events))
 		for _, f := range forms {
 			w.sub(f.name, func(w *world) {
+				w.needsForm(f)
 				w.seed()
 				want := f.write(plain)
 				writes, contents := log.takeWrites(), w.contents()

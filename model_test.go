@@ -244,6 +244,7 @@ func TestEditsDoNotStarveTheClose(t *testing.T) {
 // hook then checks that the stamped rows' names, as they were and as they are, are held.
 func TestRandomWritesHoldTheNamesOfTheirRows(t *testing.T) {
 	each(t, func(w *world) {
+		w.skipOnBabelfish("ignores table hints")
 		require.NoError(w, w.db.Migrator().CreateTable(&line{}))
 		for id := 1; id <= 8; id++ {
 			require.NoError(w, w.db.Create(&line{id, ptr(id % 4), 0}).Error)
@@ -289,9 +290,6 @@ func TestRandomWritesHoldTheNamesOfTheirRows(t *testing.T) {
 						return outcome(0, applock.WithRecordLock(db, &l, func(tx *gorm.DB) error { return tx.Model(&l).Update("amount", stamp).Error }))
 					},
 					func() *gorm.DB { return db.Save([]line{{id, &to, stamp}}) },
-				}
-				if w.Babelfish { // it has no MERGE
-					writes = writes[:len(writes)-1]
 				}
 				// Row locks of a wrong guess can still deadlock; that rolls back before any hook.
 				if err := writes[random.IntN(len(writes))]().Error; err != nil {

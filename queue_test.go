@@ -115,6 +115,7 @@ func TestSharersHeldUpByOtherNamesBlockNobody(t *testing.T) {
 // Both callers that may wait for "a" at the server hold it already, and wait for other names.
 func TestNameThatComesFreeUnnoticedIsGranted(t *testing.T) {
 	each(t, func(w *world) {
+		w.skipOnBabelfish("does not interrupt a wait")
 		w.needsSharedModes()
 		var all sync.WaitGroup
 		var releases []func()

@@ -92,6 +92,7 @@ func TestTerminateEndsAWaiter(t *testing.T) {
 
 func TestTerminateEndsASessionLock(t *testing.T) {
 	each(t, func(w *world) {
+		w.skipOnBabelfish("has no sys.dm_tran_locks")
 		assert.ErrorIs(w, applock.WithSessionLock(w.db, "job", func(ctx context.Context) error {
 			w.await("heartbeats", func() bool { return w.listed("job", true).Age >= 3*time.Second })
 			holder := w.listed("job", true)
