@@ -21,11 +21,11 @@ func (t *Transaction) endThroughConnector(end connector.End) error {
 		end.Commit = refused == nil
 	}
 	err := end.Send()
-	if refused != nil {
-		err = refused
-	}
 	if engine.Is[engine.LateReleaser](t.Pool.Engine) {
 		t.releaseAtEnd(end, err != nil)
+	}
+	if refused != nil {
+		err = refused
 	}
 	if committed := end.Commit && err == nil; !committed || !t.endFollows.Load() {
 		t.outsideDriver(func() { t.ended(committed, err) })
