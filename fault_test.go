@@ -103,6 +103,28 @@ func TestPartitionEndsEveryStep(t *testing.T) {
 	}, servers...)
 }
 
+func TestPartitionEndsALogin(t *testing.T) {
+	check := func(w *world) {
+		w, proxy := w.proxied()
+		sqlDB(w, w.db).SetMaxIdleConns(0)
+		resume := proxy.Stall()
+		defer resume()
+		assert.ErrorIs(w, applock.WithAppLock(w.db, "a", w.mustNotRun, applock.Timeout(brief)), applock.ErrTimeout)
+		ctx, cancel := context.WithTimeout(w.Context(), brief)
+		defer cancel()
+		_, err := applock.LockSession(w.db.WithContext(ctx), "a")
+		assert.ErrorIs(w, err, context.DeadlineExceeded)
+
+		resume()
+		w.await("the end of the logins that were given up", func() bool { return sqlDB(w, w.db).Stats().OpenConnections == 0 })
+	}
+	t.Run("scripted", func(t *testing.T) {
+		w, _ := scripted(t, nil)
+		check(w)
+	})
+	each(t, check, servers...)
+}
+
 // staleOnce is a connector whose first connection turns out to be dead at BEGIN.
 type staleOnce struct {
 	driver.Connector

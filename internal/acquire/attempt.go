@@ -75,7 +75,16 @@ func (a *Attempt) LimitTransaction() (cancel context.CancelFunc) {
 func (a *Attempt) Connect() (*sql.Conn, error) {
 	ctx, cancel := a.PoolContext()
 	defer cancel()
-	conn, err := a.DB.Conn(ctx)
+	return a.ConnectWithin(ctx)
+}
+
+// ConnectWithin takes a connection of the pool before ctx ends.
+func (a *Attempt) ConnectWithin(ctx context.Context) (conn *sql.Conn, err error) {
+	if opener, ok := a.Engine.(engine.Opener); ok {
+		conn, err = opener.Open(ctx, a.DB)
+	} else {
+		conn, err = a.DB.Conn(ctx)
+	}
 	if err != nil {
 		return nil, a.Failure(ctx, StagePool, err)
 	}

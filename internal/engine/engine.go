@@ -4,6 +4,7 @@ package engine
 
 import (
 	"context"
+	"database/sql"
 	"fmt"
 	"time"
 
@@ -98,6 +99,13 @@ type LateReleaser interface {
 	Engine
 	// ReleaseAll runs after the commit, so that the next holder reads what it wrote.
 	ReleaseAll(ctx context.Context, c Conn, keys []lock.Key) error
+}
+
+// Opener has a driver that may go on opening a connection after the context has ended.
+type Opener interface {
+	Engine
+	// Open is db.Conn, but returns when ctx ends.
+	Open(ctx context.Context, db *sql.DB) (*sql.Conn, error)
 }
 
 // IsolationResetter has connections that keep a transaction's isolation level after it.

@@ -32,9 +32,9 @@ func Check(a *acquire.Attempt, db *gorm.DB) error {
 func checkRefused(a acquire.Attempt) error {
 	ctx, cancel := context.WithTimeout(a.Ctx, acquire.CleanupTimeout)
 	defer cancel()
-	conn, err := a.DB.Conn(ctx)
+	conn, err := a.ConnectWithin(ctx)
 	if err != nil {
-		return a.Failure(ctx, acquire.StagePool, err)
+		return err
 	}
 	defer func() { _ = conn.Close() }()
 	a.Source, a.Joined = conn, nil // which skips the local queue

@@ -114,7 +114,7 @@ func onSpareConnection(a *acquire.Attempt, run func(context.Context, engine.Conn
 	}
 	ctx, cancel := context.WithTimeout(a.Ctx, spareConnectionWait)
 	defer cancel()
-	conn, err := a.DB.Conn(ctx)
+	conn, err := a.ConnectWithin(ctx)
 	if err != nil {
 		return false
 	}
