@@ -103,10 +103,17 @@ func TestModelsTableIsFoundUnderAnyAlias(t *testing.T) {
 	}, withLimitClause...)
 }
 
+func (w *world) needsSubqueryOnTarget() {
+	if !w.MariaDB {
+		w.skipOn("MySQL refuses a subquery on the table that is written", testdb.MySQL)
+	}
+}
+
 // After the write, its condition matches the rows of the next box.
 func TestWriteMayChangeItsOwnSubquery(t *testing.T) {
 	const firstBox = "box_id = (SELECT MIN(box_id) FROM items WHERE amount > 0)"
 	each(t, func(w *world) {
+		w.needsSubqueryOnTarget()
 		w.createItems()
 		w.writesItemsAsPlainGORM([]string{"box:1"}, func(db *gorm.DB) *gorm.DB {
 			return db.Model(&item{}).Where(firstBox).Update("amount", 0)
@@ -147,6 +154,7 @@ func (tenantJob) AppLocks() []applock.Template { return []applock.Template{{Name
 
 func TestPickedKeyThatIsNotUniqueWritesNoOtherRow(t *testing.T) {
 	each(t, func(w *world) {
+		w.needsSubqueryOnTarget()
 		require.NoError(w, w.rival.Exec("CREATE TABLE tenant_jobs (tenant int, id int, done int, PRIMARY KEY (tenant, id))").Error)
 		require.NoError(w, w.rival.Exec("INSERT INTO tenant_jobs VALUES (1, 1, 0), (2, 1, 0)").Error)
 		first := w.db.Model(&tenantJob{}).Select("id").Where("tenant = 1").Order("id").Limit(1)
