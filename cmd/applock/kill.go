@@ -8,7 +8,6 @@ import (
 	"os"
 	"slices"
 	"strings"
-	"time"
 
 	"gorm.io/gorm"
 
@@ -39,10 +38,6 @@ func kill(flags *flag.FlagSet) func(invocation) error {
 			return err
 		}
 		targets, others, err := findTargets(db, names, *session)
-		if db.Name() == "mysql" && slices.ContainsFunc(targets, func(t applock.LockInfo) bool { return t.Age < time.Second }) {
-			time.Sleep(time.Second) // MySQL tells times in whole seconds, so Terminate may refuse a younger entry
-			targets, others, err = findTargets(db, names, *session)
-		}
 		if err != nil {
 			return err
 		}

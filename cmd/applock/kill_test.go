@@ -22,6 +22,7 @@ func TestKillAsksAndThenEndsTheHolder(t *testing.T) {
 			assert.Contains(o, r.stderr, "nothing was ended")
 			require.ErrorIs(o, o.try("b"), applock.ErrTimeout)
 		}
+		o.letAge()
 		r := o.typing("Y\r\n", "kill", "a")
 		require.Zero(o, r.code, r.stderr)
 		assert.Contains(o, r.stdout, "share its connection")
@@ -38,6 +39,7 @@ func TestKillTakesASessionOrAKeyFromLs(t *testing.T) {
 		o.needsListing()
 		o.hold("a")
 		done := o.wait("a")
+		o.letAge()
 		rows := o.list()
 		require.Zero(o, o.applock("kill", "-yes", "-session", fmt.Sprint(rows[1].Session)).code)
 		require.Error(o, <-done)

@@ -95,6 +95,13 @@ func (o operator) needsListing() {
 	}
 }
 
+// letAge makes the present holders and waiters old enough for kill. MySQL tells times in whole seconds.
+func (o operator) letAge() {
+	if o.Engine == testdb.MySQL && !o.MariaDB {
+		time.Sleep(time.Second)
+	}
+}
+
 func (o operator) pool() *gorm.DB {
 	db := o.Open(o)
 	require.NoError(o, db.Use(applock.New(applock.Timeout(patience))))

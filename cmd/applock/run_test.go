@@ -89,6 +89,7 @@ func TestRunStopsTheCommandAndItsChildrenWhenTheLockIsLost(t *testing.T) {
 	onEachServer(t, func(o operator) {
 		o.needsListing()
 		j := o.start(stubborn, "-grace", "100ms")
+		o.letAge()
 		r := o.applock("kill", "-yes", "job")
 		require.Zero(o, r.code, r.stderr)
 		code, output := j.end()
