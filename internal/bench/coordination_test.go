@@ -26,7 +26,9 @@ func BenchmarkCoordination(b *testing.B) {
 			manyHandles(newRig(b, counted).plugin, proxy)
 			coordinationTrips(newRig(b, counted).plugin, proxy)
 			row("A freed slot reaches a waiter", "%s in the process, %s from another pool", slotHandOver(own, own), slotHandOver(other, own))
-			row("A killed leader is replaced", "%s", failover(d, other, own))
+			if !d.Babelfish { // where Inspect cannot find the leader
+				row("A killed leader is replaced", "%s", failover(d, other, own))
+			}
 			b.ReportMetric(0, "ns/op")
 		})
 	}
