@@ -12,18 +12,17 @@ linters:
     - unparam
     - wastedassign
   settings:
-    # Imports point only down this list of packages. Tests are exempt.
     depguard:
       rules:
-        add-ons:
+        # The library imports no driver and no framework.
+        library:
           list-mode: strict
-          files: ["${base-path}/{once,outbox,slogapplock,applocktest}/**", "!$test"]
+          files: ["${base-path}/*.go", "${base-path}/{once,outbox,applockhttp,slogapplock,applocktest}/**", "${base-path}/internal/{write,model,txn,session,acquire,queue,engine,txstate,sqltable,connector,gormx,lock,httpx}/**", "!$test"]
           allow:
             - $gostd
             - gorm.io/gorm
-            - github.com/gorm-applock/applock$
-            - github.com/gorm-applock/applock/once$
-            - github.com/gorm-applock/applock/internal/gormx
+            - golang.org/x/text
+            - github.com/gorm-applock/applock
         otelapplock:
           list-mode: strict
           files: ["${base-path}/otelapplock/**", "!$test"]
@@ -34,45 +33,10 @@ linters:
             - go.opentelemetry.io/otel/attribute
             - go.opentelemetry.io/otel/codes
             - go.opentelemetry.io/otel/metric
+            - go.opentelemetry.io/otel/propagation
             - go.opentelemetry.io/otel/trace
-            - github.com/gorm-applock/applock$
-            - github.com/gorm-applock/applock/internal/gormx
-        command:
-          list-mode: strict
-          files: ["${base-path}/cmd/applock/**", "!$test"]
-          allow:
-            - $gostd
-            - gorm.io/gorm
-            - gorm.io/driver
-            - github.com/go-sql-driver/mysql
-            - github.com/jackc/pgx/v5
-            - github.com/microsoft/go-mssqldb
-            - github.com/gorm-applock/applock$
-            - github.com/gorm-applock/applock/internal/engine
-            - github.com/gorm-applock/applock/internal/lock
-        analyzer:
-          list-mode: strict
-          files: ["${base-path}/cmd/applockvet/**"]
-          allow:
-            - $gostd
-            - golang.org/x/tools
-        # Neither the root nor a package below it imports a driver.
-        root:
-          list-mode: strict
-          files: ["${base-path}/*.go", "!$test"]
-          allow:
-            - $gostd
-            - gorm.io/gorm
-            - github.com/gorm-applock/applock/internal/write
-            - github.com/gorm-applock/applock/internal/model
-            - github.com/gorm-applock/applock/internal/txn
-            - github.com/gorm-applock/applock/internal/session
-            - github.com/gorm-applock/applock/internal/acquire
-            - github.com/gorm-applock/applock/internal/queue
-            - github.com/gorm-applock/applock/internal/engine
-            - github.com/gorm-applock/applock/internal/gormx
-            - github.com/gorm-applock/applock/internal/connector
-            - github.com/gorm-applock/applock/internal/lock
+            - github.com/gorm-applock/applock
+        # Each layer imports only those after it.
         write:
           list-mode: strict
           files: ["${base-path}/internal/write/**", "!$test"]
@@ -84,9 +48,11 @@ linters:
             - github.com/gorm-applock/applock/internal/session
             - github.com/gorm-applock/applock/internal/acquire
             - github.com/gorm-applock/applock/internal/queue
-            - github.com/gorm-applock/applock/internal/engine
-            - github.com/gorm-applock/applock/internal/gormx
+            - github.com/gorm-applock/applock/internal/engine$
+            - github.com/gorm-applock/applock/internal/txstate
+            - github.com/gorm-applock/applock/internal/sqltable
             - github.com/gorm-applock/applock/internal/connector
+            - github.com/gorm-applock/applock/internal/gormx
             - github.com/gorm-applock/applock/internal/lock
         model:
           list-mode: strict
@@ -98,9 +64,11 @@ linters:
             - github.com/gorm-applock/applock/internal/session
             - github.com/gorm-applock/applock/internal/acquire
             - github.com/gorm-applock/applock/internal/queue
-            - github.com/gorm-applock/applock/internal/engine
-            - github.com/gorm-applock/applock/internal/gormx
+            - github.com/gorm-applock/applock/internal/engine$
+            - github.com/gorm-applock/applock/internal/txstate
+            - github.com/gorm-applock/applock/internal/sqltable
             - github.com/gorm-applock/applock/internal/connector
+            - github.com/gorm-applock/applock/internal/gormx
             - github.com/gorm-applock/applock/internal/lock
         txn:
           list-mode: strict
@@ -111,10 +79,13 @@ linters:
             - github.com/gorm-applock/applock/internal/session
             - github.com/gorm-applock/applock/internal/acquire
             - github.com/gorm-applock/applock/internal/queue
-            - github.com/gorm-applock/applock/internal/engine
-            - github.com/gorm-applock/applock/internal/gormx
+            - github.com/gorm-applock/applock/internal/engine$
+            - github.com/gorm-applock/applock/internal/txstate
+            - github.com/gorm-applock/applock/internal/sqltable
             - github.com/gorm-applock/applock/internal/connector
+            - github.com/gorm-applock/applock/internal/gormx
             - github.com/gorm-applock/applock/internal/lock
+            - github.com/gorm-applock/applock/internal/engine/dialect
         session:
           list-mode: strict
           files: ["${base-path}/internal/session/**", "!$test"]
@@ -123,9 +94,11 @@ linters:
             - gorm.io/gorm
             - github.com/gorm-applock/applock/internal/acquire
             - github.com/gorm-applock/applock/internal/queue
-            - github.com/gorm-applock/applock/internal/engine
-            - github.com/gorm-applock/applock/internal/gormx
+            - github.com/gorm-applock/applock/internal/engine$
+            - github.com/gorm-applock/applock/internal/txstate
+            - github.com/gorm-applock/applock/internal/sqltable
             - github.com/gorm-applock/applock/internal/connector
+            - github.com/gorm-applock/applock/internal/gormx
             - github.com/gorm-applock/applock/internal/lock
         acquire:
           list-mode: strict
@@ -134,10 +107,13 @@ linters:
             - $gostd
             - gorm.io/gorm
             - github.com/gorm-applock/applock/internal/queue
-            - github.com/gorm-applock/applock/internal/engine
-            - github.com/gorm-applock/applock/internal/gormx
+            - github.com/gorm-applock/applock/internal/engine$
+            - github.com/gorm-applock/applock/internal/txstate
+            - github.com/gorm-applock/applock/internal/sqltable
             - github.com/gorm-applock/applock/internal/connector
+            - github.com/gorm-applock/applock/internal/gormx
             - github.com/gorm-applock/applock/internal/lock
+            - github.com/gorm-applock/applock/internal/engine/dialect
         queue:
           list-mode: strict
           files: ["${base-path}/internal/queue/**", "!$test"]
@@ -153,8 +129,37 @@ linters:
             - $gostd
             - gorm.io/gorm
             - github.com/gorm-applock/applock/internal/engine
-            - github.com/gorm-applock/applock/internal/gormx
+            - github.com/gorm-applock/applock/internal/txstate
+            - github.com/gorm-applock/applock/internal/sqltable
             - github.com/gorm-applock/applock/internal/connector
+            - github.com/gorm-applock/applock/internal/gormx
+            - github.com/gorm-applock/applock/internal/lock
+        txstate:
+          list-mode: strict
+          files: ["${base-path}/internal/txstate/**", "!$test"]
+          allow:
+            - $gostd
+            - gorm.io/gorm
+            - github.com/gorm-applock/applock/internal/sqltable
+            - github.com/gorm-applock/applock/internal/connector
+            - github.com/gorm-applock/applock/internal/gormx
+            - github.com/gorm-applock/applock/internal/lock
+        sqltable:
+          list-mode: strict
+          files: ["${base-path}/internal/sqltable/**", "!$test"]
+          allow:
+            - $gostd
+            - gorm.io/gorm
+            - github.com/gorm-applock/applock/internal/connector
+            - github.com/gorm-applock/applock/internal/gormx
+            - github.com/gorm-applock/applock/internal/lock
+        connector:
+          list-mode: strict
+          files: ["${base-path}/internal/connector/**", "!$test"]
+          allow:
+            - $gostd
+            - gorm.io/gorm
+            - github.com/gorm-applock/applock/internal/gormx
             - github.com/gorm-applock/applock/internal/lock
         gormx:
           list-mode: strict
@@ -162,12 +167,7 @@ linters:
           allow:
             - $gostd
             - gorm.io/gorm
-            - github.com/gorm-applock/applock/internal/connector
             - github.com/gorm-applock/applock/internal/lock
-        connector:
-          list-mode: strict
-          files: ["${base-path}/internal/connector/**", "!$test"]
-          allow: [$gostd]
         lock:
           list-mode: strict
           files: ["${base-path}/internal/lock/**", "!$test"]

@@ -8,6 +8,7 @@ import (
 
 	"github.com/gorm-applock/applock"
 	"github.com/gorm-applock/applock/internal/gormx"
+	"github.com/gorm-applock/applock/internal/txn"
 )
 
 // Do runs fn at most once for op, and returns its result to every duplicate. It locks op.Resource
@@ -46,7 +47,7 @@ func DoIn[T any](db *gorm.DB, table Table, op Op, fn func(tx *gorm.DB) (T, error
 
 	joined := gormx.InTransaction(db)
 	if joined && !db.DryRun {
-		if err := gormx.RequireOpen(db); err != nil {
+		if err := txn.RequireOpen(db); err != nil {
 			return result, false, s.failed(db, "write", err)
 		}
 	}

@@ -11,6 +11,7 @@ import (
 
 	"github.com/gorm-applock/applock"
 	"github.com/gorm-applock/applock/internal/gormx"
+	"github.com/gorm-applock/applock/internal/txstate"
 )
 
 // store runs a dialect's statements on one table. They go straight to the connection, so
@@ -54,7 +55,7 @@ func (s store) render(statement string) string {
 func (s store) exec(db *gorm.DB, statement string, args ...any) (changed int64, err error) {
 	statement = s.render(statement)
 	defer trace(db, time.Now(), statement, &changed, &err)
-	err = gormx.Guarded(db.Statement.ConnPool, func() error {
+	err = txstate.Send(db.Statement.ConnPool, func() error {
 		if s.countsInOutput && len(args) > 0 {
 			args = append(args, sql.Named("changed", sql.Out{Dest: &changed}))
 			_, err := gormx.ExecDeclared(db.Statement.Context, db.Statement.ConnPool, statement+"; SET @changed = @@ROWCOUNT;", args...)
@@ -73,7 +74,7 @@ func (s store) exec(db *gorm.DB, statement string, args ...any) (changed int64, 
 func (s store) query(db *gorm.DB, statement string, args []any, scan func(*sql.Rows) error) (found int64, err error) {
 	statement = s.render(statement)
 	defer trace(db, time.Now(), statement, &found, &err)
-	err = gormx.Guarded(db.Statement.ConnPool, func() (err error) {
+	err = txstate.Send(db.Statement.ConnPool, func() (err error) {
 		rows, err := db.Statement.ConnPool.QueryContext(db.Statement.Context, statement, args...)
 		if err != nil {
 			return err

@@ -15,6 +15,7 @@ import (
 
 	"github.com/gorm-applock/applock"
 	"github.com/gorm-applock/applock/internal/gormx"
+	"github.com/gorm-applock/applock/internal/txn"
 )
 
 // Message describes one side effect. ID, Topic and Key must be valid UTF-8 without NUL.
@@ -79,7 +80,7 @@ func (t Table) AddAfter(tx *gorm.DB, delay time.Duration, msgs ...Message) error
 	if len(msgs) == 0 {
 		return nil
 	}
-	err = gormx.RequireOpen(tx)
+	err = txn.RequireOpen(tx)
 	for err == nil && len(msgs) > 0 {
 		// The bound on bytes keeps a statement within MySQL's max_allowed_packet.
 		n := 0

@@ -13,6 +13,7 @@ import (
 
 	"github.com/gorm-applock/applock"
 	"github.com/gorm-applock/applock/internal/gormx"
+	"github.com/gorm-applock/applock/internal/txstate"
 )
 
 // batchSize is the most rows that one INSERT or one list of IDs names. It keeps a statement
@@ -73,7 +74,7 @@ func (s *store) updateOf(assignments, condition string) string {
 }
 
 func (s *store) exec(ctx context.Context, query string, args ...any) (result sql.Result, err error) {
-	err = gormx.Guarded(s.conn, func() error {
+	err = txstate.Send(s.conn, func() error {
 		if s.declares && slices.ContainsFunc(args, hasLength) {
 			result, err = gormx.ExecDeclared(ctx, s.conn, s.render(query), args...)
 		} else {
