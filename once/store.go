@@ -11,6 +11,7 @@ import (
 
 	"github.com/gorm-applock/applock"
 	"github.com/gorm-applock/applock/internal/gormx"
+	"github.com/gorm-applock/applock/internal/sqltable"
 	"github.com/gorm-applock/applock/internal/txstate"
 )
 
@@ -48,7 +49,7 @@ func (s store) render(statement string) string {
 	}
 	statement = strings.NewReplacer("{table}", schema+s.quote(name), "{schema}", schema, "{name}", s.quote(name),
 		"{index}", s.quote(name+"_created_at")).Replace(statement)
-	return gormx.NumberParameters(statement, s.numbered)
+	return sqltable.NumberParameters(statement, s.numbered)
 }
 
 // exec returns the number of rows that statement changed.
@@ -58,7 +59,7 @@ func (s store) exec(db *gorm.DB, statement string, args ...any) (changed int64, 
 	err = txstate.Send(db.Statement.ConnPool, func() error {
 		if s.countsInOutput && len(args) > 0 {
 			args = append(args, sql.Named("changed", sql.Out{Dest: &changed}))
-			_, err := gormx.ExecDeclared(db.Statement.Context, db.Statement.ConnPool, statement+"; SET @changed = @@ROWCOUNT;", args...)
+			_, err := sqltable.ExecDeclared(db.Statement.Context, db.Statement.ConnPool, statement+"; SET @changed = @@ROWCOUNT;", args...)
 			return err
 		}
 		result, err := db.Statement.ConnPool.ExecContext(db.Statement.Context, statement, args...)

@@ -10,6 +10,7 @@ import (
 
 	"github.com/gorm-applock/applock"
 	"github.com/gorm-applock/applock/internal/gormx"
+	"github.com/gorm-applock/applock/internal/sqltable"
 )
 
 // Table names a table of operation records, as "name" or "schema.name". Each part is up to
@@ -81,7 +82,7 @@ func (t Table) Migrate(db *gorm.DB) error {
 		if _, err := s.query(tx, `SELECT op_key, resource, op_id, request_hash, result, created_at FROM {table} WHERE 1 = 0`, nil, nil); err != nil {
 			return err
 		}
-		unique, err := gormx.HasUniqueKey(tx.Statement.Context, tx.Statement.ConnPool, tx.Name(), schema, name, "op_key")
+		unique, err := sqltable.HasUniqueKey(tx.Statement.Context, tx.Statement.ConnPool, tx.Name(), schema, name, "op_key")
 		if err == nil && !unique {
 			return fmt.Errorf("%w: it has no primary key on op_key alone, so an operation could run twice; add one as DDL shows", applock.ErrInvalid)
 		}

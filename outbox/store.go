@@ -13,6 +13,7 @@ import (
 
 	"github.com/gorm-applock/applock"
 	"github.com/gorm-applock/applock/internal/gormx"
+	"github.com/gorm-applock/applock/internal/sqltable"
 	"github.com/gorm-applock/applock/internal/txstate"
 )
 
@@ -66,7 +67,7 @@ func (s *store) render(query string) string {
 	if s.hasDelays {
 		lap = s.withDelays
 	}
-	return gormx.NumberParameters(s.names.Replace(lap.Replace(query)), s.parameter)
+	return sqltable.NumberParameters(s.names.Replace(lap.Replace(query)), s.parameter)
 }
 
 func (s *store) updateOf(assignments, condition string) string {
@@ -76,7 +77,7 @@ func (s *store) updateOf(assignments, condition string) string {
 func (s *store) exec(ctx context.Context, query string, args ...any) (result sql.Result, err error) {
 	err = txstate.Send(s.conn, func() error {
 		if s.declares && slices.ContainsFunc(args, hasLength) {
-			result, err = gormx.ExecDeclared(ctx, s.conn, s.render(query), args...)
+			result, err = sqltable.ExecDeclared(ctx, s.conn, s.render(query), args...)
 		} else {
 			result, err = s.conn.ExecContext(ctx, s.render(query), args...)
 		}

@@ -8,7 +8,7 @@ import (
 	"gorm.io/gorm"
 
 	"github.com/gorm-applock/applock"
-	"github.com/gorm-applock/applock/internal/gormx"
+	"github.com/gorm-applock/applock/internal/sqltable"
 )
 
 // Table names an outbox table, as "name" or "schema.name". Each part is 1 to 63 lower-case
@@ -43,7 +43,7 @@ func (t Table) Migrate(db *gorm.DB) error {
 	if probe(columns) == nil {
 		schema, name := t.split()
 		// Only a warning, as such a table is sound while Add makes the IDs.
-		if unique, err := gormx.HasUniqueKey(ctx, s.conn, db.Name(), schema, name, "id"); err == nil && !unique {
+		if unique, err := sqltable.HasUniqueKey(ctx, s.conn, db.Name(), schema, name, "id"); err == nil && !unique {
 			db.Logger.Warn(ctx, "outbox: %s has no unique key on id, so Add would take an ID twice; add one as DDL shows", t)
 		}
 		if probe("not_before") == nil {

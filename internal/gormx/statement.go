@@ -3,8 +3,6 @@ package gormx
 import (
 	"context"
 	"database/sql"
-	"strconv"
-	"strings"
 
 	"gorm.io/gorm"
 )
@@ -62,19 +60,3 @@ type failedContext struct {
 }
 
 func (c failedContext) Err() error { return c.err }
-
-// NumberParameters spells each ? as prefix and its position, or leaves it if prefix is empty.
-// It is for SQL that goes straight to a connection, as Raw and Exec would corrupt it.
-func NumberParameters(query, prefix string) string {
-	if prefix == "" {
-		return query
-	}
-	var numbered strings.Builder
-	for i, part := range strings.Split(query, "?") {
-		if i > 0 {
-			numbered.WriteString(prefix + strconv.Itoa(i))
-		}
-		numbered.WriteString(part)
-	}
-	return numbered.String()
-}

@@ -1,9 +1,11 @@
-package gormx
+package sqltable
 
 import (
 	"context"
 
 	"gorm.io/gorm"
+
+	"github.com/gorm-applock/applock/internal/gormx"
 )
 
 // uniqueKeySQL counts the keys that are unique on one column alone. Each takes the schema, which
@@ -29,7 +31,7 @@ WHERE i."unique" AND NOT i.partial AND (SELECT group_concat(c.name) FROM pragma_
 // HasUniqueKey reports whether a primary key or unique index is on that column alone. GORM's
 // migrators do not tell that from part of a longer key, and dbresolver may send them to a replica.
 func HasUniqueKey(ctx context.Context, conn gorm.ConnPool, dialect, schema, table, column string) (bool, error) {
-	conn, _ = Unwrap(conn) // PrepareStmt's QueryRowContext loses its error
+	conn, _ = gormx.Unwrap(conn) // PrepareStmt's QueryRowContext loses its error
 	var keys int
 	err := conn.QueryRowContext(ctx, uniqueKeySQL[dialect], schema, table, column).Scan(&keys)
 	return keys > 0, err
