@@ -186,7 +186,7 @@ func ExampleError() {
 	db, closeDB := openExample()
 	defer closeDB()
 	must(db.WithAppLock("invoice:481", func(*gorm.DB) error {
-		finalize := nothing
+		finalize := func(*gorm.DB) error { return nil }
 
 		err := db.WithAppLock("invoice:481", finalize, applock.Timeout(0))
 		var refusal *applock.Error

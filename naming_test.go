@@ -15,6 +15,7 @@ import (
 
 	"github.com/gorm-applock/applock"
 	"github.com/gorm-applock/applock/internal/testdb"
+	"github.com/gorm-applock/applock/internal/tests/world"
 )
 
 type status string
@@ -27,7 +28,7 @@ func TestName(t *testing.T) {
 		"invoice:a%3Ab:481":                        {"a:b", 481},
 		"invoice:100%25::é":                        {status("100%"), "", "e\u0301"},
 		"invoice:-7:18446744073709551615":          {int8(-7), uint64(1<<64 - 1)},
-		"invoice:7:7:x:00ff":                       {ptr(ptr(7)), sql.NullInt64{Int64: 7, Valid: true}, &sql.Null[string]{V: "x", Valid: true}, []byte{0, 255}},
+		"invoice:7:7:x:00ff":                       {world.Ptr(world.Ptr(7)), sql.NullInt64{Int64: 7, Valid: true}, &sql.Null[string]{V: "x", Valid: true}, []byte{0, 255}},
 		"invoice" + strings.Repeat(":"+spelled, 4): {id, &id, mssql.UniqueIdentifier(id), uuid.NullUUID{UUID: id, Valid: true}},
 	} {
 		assert.Equal(t, want, applock.Name("invoice", parts...))
@@ -35,17 +36,17 @@ func TestName(t *testing.T) {
 }
 
 func TestNameOfAnUnusablePartIsRefusedWithTheReason(t *testing.T) {
-	w, _ := scripted(t, nil)
+	w, _ := world.Scripted(t, nil)
 	for reason, parts := range map[string][]any{
 		"nil or NULL": {nil, (*int)(nil), sql.NullInt64{}},
 		"bool":        {true},
 		"float64":     {1.5},
 		"time.Time":   {time.Now(), sql.NullTime{Valid: true}},
-		"counter":     {counter{}},
+		"Counter":     {world.Counter{}},
 		"[16]uint8":   {[16]byte{}},
 	} {
 		for _, part := range parts {
-			err := applock.WithAppLock(w.db, "prefix:"+applock.Name("invoice", 1, part), w.mustNotRun)
+			err := applock.WithAppLock(w.DB, "prefix:"+applock.Name("invoice", 1, part), w.MustNotRun)
 			assert.ErrorIs(t, err, applock.ErrInvalid)
 			assert.ErrorContains(t, err, "part 2")
 			assert.ErrorContains(t, err, reason)
@@ -84,18 +85,18 @@ func TestServerSideNames(t *testing.T) {
 				"COMMIT; SELECT 1 - @free",
 		}},
 	}
-	each(t, func(w *world) {
+	world.Each(t, func(w *world.World) {
 		for _, v := range vectors {
 			check := func(want bool) {
 				var held bool
-				require.NoError(w, sqlDB(w, w.rival).QueryRow(v.isHeld[w.Engine]).Scan(&held))
+				require.NoError(w, world.SQLDB(w, w.Rival).QueryRow(v.isHeld[w.Engine]).Scan(&held))
 				assert.Equal(w, want, held, v.name)
 			}
-			require.NoError(w, applock.WithAppLock(w.db, v.name, func(*gorm.DB) error {
+			require.NoError(w, applock.WithAppLock(w.DB, v.name, func(*gorm.DB) error {
 				check(true)
 				return nil
 			}, applock.Principal(v.principal)))
 			check(false)
 		}
-	}, servers...)
+	}, world.Servers...)
 }
