@@ -4,24 +4,18 @@ import (
 	"database/sql"
 	"errors"
 	"strings"
+
+	"github.com/gorm-applock/applock/internal/sqltable"
 )
 
-// dialect is an engine's SQL. In it "?" is a parameter, and {table} is {schema}{name}.
+// dialect is an engine's SQL, with the placeholders of sqltable.
 type dialect struct {
-	// quotes are the characters around a name.
-	quotes string
-	// numbered, if set, goes before a parameter's position in place of "?".
-	numbered string
-	// countsInOutput asks for the row count in a parameter, which NOCOUNT cannot silence.
-	countsInOutput bool
 	// ddlCommits says that DDL ends the open transaction.
 	ddlCommits bool
 	// upkeep is the level at which Migrate and Purge see current rows and lock no gaps.
 	upkeep sql.IsolationLevel
 
 	ddl []string
-	// exists gives a row if the table exists. It takes the schema, which may be empty, and the name.
-	exists string
 	// insert takes key, resource, ID and request hash, and changes nothing if the key is there.
 	insert string
 	// current reads a record past the transaction's snapshot, and peek without waiting for a writer.
@@ -34,8 +28,6 @@ type dialect struct {
 	stale func(error) bool
 }
 
-func (d *dialect) quote(name string) string { return d.quotes[:1] + name + d.quotes[1:] }
-
 const (
 	intoTable     = `INTO {table} (op_key, resource, op_id, request_hash, created_at)`
 	selectRecord  = `SELECT request_hash, result FROM {table} WHERE op_key = ?`
@@ -45,10 +37,7 @@ const (
 
 var dialects = map[string]*dialect{
 	"sqlserver": {
-		quotes:         "[]",
-		numbered:       "@p",
-		countsInOutput: true,
-		upkeep:         sql.LevelReadCommitted,
+		upkeep: sql.LevelReadCommitted,
 		ddl: []string{`IF OBJECT_ID(N'{table}', N'U') IS NULL
 BEGIN
   CREATE TABLE {table} (
@@ -58,10 +47,9 @@ BEGIN
     request_hash binary(32) NOT NULL,
     result varbinary(max) NULL,
     created_at datetime2(6) NOT NULL
-  );
-  CREATE INDEX {index} ON {table} (created_at);
+  )
+  CREATE INDEX [{name}_created_at] ON {table} (created_at)
 END`},
-		exists: `SELECT 1 WHERE OBJECT_ID(CASE WHEN @p1 = N'' THEN @p2 ELSE @p1 + N'.' + @p2 END, N'U') IS NOT NULL`,
 		// The hint reads the committed row at any level, and keeps no range lock at SERIALIZABLE.
 		insert: `INSERT ` + intoTable + ` SELECT ?, ?, ?, ?, SYSUTCDATETIME()` +
 			` WHERE NOT EXISTS (SELECT 1 FROM {table} WITH (READCOMMITTEDLOCK) WHERE op_key = @p1)`,
@@ -76,15 +64,13 @@ END`},
 			` WHERE DATEADD(second, 0, r.created_at) < {cutoff}`,
 		stale: func(err error) bool {
 			const duplicateKey, updateConflict = 2627, 3960
-			var raised interface{ SQLErrorNumber() int32 }
-			return errors.As(err, &raised) && (raised.SQLErrorNumber() == duplicateKey || raised.SQLErrorNumber() == updateConflict)
+			number := sqltable.ErrorNumber(err)
+			return number == duplicateKey || number == updateConflict
 		},
 	},
 
 	"postgres": {
-		quotes:   `""`,
-		numbered: "$",
-		upkeep:   sql.LevelReadCommitted,
+		upkeep: sql.LevelReadCommitted,
 		ddl: []string{`CREATE TABLE IF NOT EXISTS {table} (
   op_key bytea NOT NULL PRIMARY KEY,
   resource text NOT NULL,
@@ -92,8 +78,7 @@ END`},
   request_hash bytea NOT NULL,
   result bytea NULL,
   created_at timestamptz NOT NULL
-)`, `CREATE INDEX IF NOT EXISTS {index} ON {table} (created_at)`},
-		exists: `SELECT 1 WHERE to_regclass(concat(quote_ident(NULLIF(?::text, '')) || '.', quote_ident(?))) IS NOT NULL`,
+)`, `CREATE INDEX IF NOT EXISTS "{name}_created_at" ON {table} (created_at)`},
 		// At repeatable read this fails if the row in its way is newer than the snapshot.
 		insert:  `INSERT ` + intoTable + ` VALUES (?, ?, ?, ?, statement_timestamp()) ON CONFLICT (op_key) DO NOTHING`,
 		current: selectRecord,
@@ -108,7 +93,6 @@ END`},
 	},
 
 	"mysql": {
-		quotes:     "``",
 		ddlCommits: true,
 		upkeep:     sql.LevelReadCommitted,
 		ddl: []string{`CREATE TABLE IF NOT EXISTS {table} (
@@ -118,9 +102,8 @@ END`},
   request_hash binary(32) NOT NULL,
   result longblob NULL,
   created_at datetime(6) NOT NULL,
-  INDEX {index} (created_at)
+  INDEX ` + "`{name}_created_at`" + ` (created_at)
 ) ENGINE=InnoDB DEFAULT CHARSET=utf8mb4 COLLATE=utf8mb4_bin`},
-		exists: `SELECT 1 FROM information_schema.tables WHERE table_schema = COALESCE(NULLIF(?, ''), DATABASE()) AND table_name = ?`,
 		// ON DUPLICATE KEY would count an untouched row as one under clientFoundRows.
 		insert:  `INSERT IGNORE ` + intoTable + ` VALUES (?, ?, ?, ?, UTC_TIMESTAMP(6))`,
 		current: selectRecord + ` LOCK IN SHARE MODE`,
@@ -134,7 +117,6 @@ END`},
 	},
 
 	"sqlite": {
-		quotes: `""`,
 		ddl: []string{`CREATE TABLE IF NOT EXISTS {table} (
   op_key blob NOT NULL PRIMARY KEY,
   resource text NOT NULL,
@@ -142,8 +124,7 @@ END`},
   request_hash blob NOT NULL,
   result blob NULL,
   created_at text NOT NULL
-)`, `CREATE INDEX IF NOT EXISTS {schema}{index} ON {name} (created_at)`},
-		exists:  `SELECT 1 FROM {schema}sqlite_master WHERE ? IS NOT NULL AND type = 'table' AND name = ?`,
+)`, `CREATE INDEX IF NOT EXISTS {schema}"{name}_created_at" ON "{name}" (created_at)`},
 		insert:  `INSERT ` + intoTable + ` VALUES (?, ?, ?, ?, strftime('%Y-%m-%d %H:%M:%f', 'now')) ON CONFLICT (op_key) DO NOTHING`,
 		current: selectRecord,
 		peek:    selectRecord,

@@ -1,7 +1,7 @@
 package once
 
 import (
-	"encoding/json"
+	"cmp"
 	"fmt"
 
 	"gorm.io/gorm"
@@ -18,7 +18,7 @@ import (
 // [applock.ErrCommitUnknown], call Do again to learn what happened.
 //
 // The result is stored as JSON. The first caller also gets it decoded from JSON, so all callers get
-// equal values. If encoding or decoding fails, everything rolls back.
+// equal values. If encoding or decoding fails, everything rolls back. [DoWith] takes another encoding.
 //
 // If db is in a transaction, the record commits with it. With GORM's DisableNestedTransaction
 // nothing undoes a failed call's writes, so you must roll back. A Mode other than Exclusive is
@@ -29,26 +29,20 @@ func Do[T any](db *gorm.DB, op Op, fn func(tx *gorm.DB) (T, error), opts ...appl
 
 // DoIn runs fn at most once for op, as [Do] does, and keeps the record in table.
 func DoIn[T any](db *gorm.DB, table Table, op Op, fn func(tx *gorm.DB) (T, error), opts ...applock.Option) (result T, replayed bool, err error) {
-	s, err := table.storeOn(db)
-	if err != nil {
+	return DoWith(db, table, op, Codec[T]{}, fn, opts...)
+}
+
+// DoWith runs fn at most once for op, as [DoIn] does, and stores the result with codec.
+func DoWith[T any](db *gorm.DB, table Table, op Op, codec Codec[T], fn func(tx *gorm.DB) (T, error), opts ...applock.Option) (result T, replayed bool, err error) {
+	s, err := table.open(db)
+	if err = cmp.Or(err, op.validate(), codec.validate(), checkCall(fn != nil, opts)); err != nil {
 		return result, false, err
-	}
-	if err := op.validate(); err != nil {
-		return result, false, err
-	}
-	if fn == nil {
-		return result, false, fmt.Errorf("%w: fn is nil", applock.ErrInvalid)
-	}
-	for _, opt := range opts {
-		if mode, ok := opt.(applock.Mode); ok && mode != applock.Exclusive {
-			return result, false, fmt.Errorf("%w: once locks its resource exclusively, and the options ask for %s", applock.ErrInvalid, mode)
-		}
 	}
 
-	joined := gormx.InTransaction(db)
+	joined := gormx.InTransaction(s.db)
 	if joined && !db.DryRun {
-		if err := txn.RequireOpen(db); err != nil {
-			return result, false, s.failed(db, "write", err)
+		if err := txn.RequireOpen(s.db); err != nil {
+			return result, false, s.failed("write", err)
 		}
 	}
 	noSavepoint := joined && db.DisableNestedTransaction
@@ -57,33 +51,33 @@ func DoIn[T any](db *gorm.DB, table Table, op Op, fn func(tx *gorm.DB) (T, error
 			result, err = fn(tx)
 			return err
 		}
-		stored, err := s.claim(tx, op)
+		s := s.on(tx)
+		stored, err := s.claim(op)
 		if err != nil {
 			return err
 		}
 		if replayed = stored != nil; replayed {
-			result, err = decode[T](op, stored)
+			result, err = codec.decode(op, stored)
 			return err
 		}
 
 		finished := false
 		defer func() {
 			if !finished && noSavepoint {
-				s.withdraw(tx, op)
+				s.withdraw(op)
 			}
 		}()
 		value, err := fn(tx)
 		if err != nil {
 			return err
 		}
-		// Through a pointer, so that a MarshalJSON on *T is used as its UnmarshalJSON is.
-		if stored, err = json.Marshal(&value); err != nil {
-			return fmt.Errorf("once: encode the result of %s: %w", op.describe(), err)
-		}
-		if result, err = decode[T](op, stored); err != nil {
+		if stored, err = codec.encode(op, value); err != nil {
 			return err
 		}
-		err = s.finish(tx, op, stored)
+		if result, err = codec.decode(op, stored); err != nil {
+			return err
+		}
+		err = s.finish(op, stored)
 		finished = err == nil
 		return err
 	}, opts...)
@@ -98,28 +92,34 @@ func DoIn[T any](db *gorm.DB, table Table, op Op, fn func(tx *gorm.DB) (T, error
 // holder. A different op.Request is [ErrConflict]. An operation that is not found may be running,
 // so only [Do] can decide to run it. db must not be in a transaction.
 func Peek[T any](db *gorm.DB, table Table, op Op) (result T, found bool, err error) {
-	s, err := table.storeOn(db)
-	if err != nil {
+	return PeekWith(db, table, op, Codec[T]{})
+}
+
+// PeekWith is [Peek] for a result that [DoWith] stored with codec.
+func PeekWith[T any](db *gorm.DB, table Table, op Op, codec Codec[T]) (result T, found bool, err error) {
+	s, err := table.open(db)
+	if err = cmp.Or(err, op.validate(), codec.validate()); err != nil || db.DryRun {
 		return result, false, err
 	}
-	if err := op.validate(); err != nil || db.DryRun {
-		return result, false, err
-	}
-	if gormx.InTransaction(db) {
+	if gormx.InTransaction(s.db) {
 		return result, false, fmt.Errorf("%w: Peek would read the open transaction's snapshot; use Do there", applock.ErrUnsupported)
 	}
-	stored, err := s.read(gormx.OnSource(db), s.peek, op)
+	stored, err := s.read(s.peek, op)
 	if err != nil || stored == nil {
 		return result, false, err
 	}
-	result, err = decode[T](op, stored)
+	result, err = codec.decode(op, stored)
 	return result, err == nil, err
 }
 
-func decode[T any](op Op, stored []byte) (T, error) {
-	var result, zero T
-	if err := json.Unmarshal(stored, &result); err != nil {
-		return zero, fmt.Errorf("once: decode the result of %s: %w", op.describe(), err)
+func checkCall(hasFunc bool, opts []applock.Option) error {
+	if !hasFunc {
+		return fmt.Errorf("%w: fn is nil", applock.ErrInvalid)
 	}
-	return result, nil
+	for _, opt := range opts {
+		if mode, ok := opt.(applock.Mode); ok && mode != applock.Exclusive {
+			return fmt.Errorf("%w: once locks its resource exclusively, and the options ask for %s", applock.ErrInvalid, mode)
+		}
+	}
+	return nil
 }

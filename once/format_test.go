@@ -11,9 +11,14 @@ import (
 	"github.com/gorm-applock/applock/once"
 )
 
-// The files in testdata are tables and rows as release 27e5a04 stores them. Never change them.
-// Do must also write the same rows, as that release may run beside this one.
-func TestStoredFormat(t *testing.T) {
+// The files in testdata are tables and rows as the releases store them, with the dates moved back:
+// v1 is 27e5a04, and v2 is ff9a79f. Never change them.
+func TestStoredFormat(t *testing.T) { requireStoredFormat(t, "testdata/v1.") }
+
+func TestStoredFormatV2(t *testing.T) { requireStoredFormat(t, "testdata/v2.") }
+
+// Do must also write the same rows, as the release may run beside this one.
+func requireStoredFormat(t *testing.T, release string) {
 	type receipt struct {
 		Total    int
 		Currency string
@@ -26,8 +31,8 @@ func TestStoredFormat(t *testing.T) {
 		{once.Op{Resource: "invoice:482", ID: "Void"}, nil},
 	}
 	testdb.Each(t, func(t *testing.T, d *testdb.Database) {
-		d.RunScript(t, "testdata/v1."+string(d.Engine)+".sql")
-		d.RunScript(t, "testdata/v1.rows.sql")
+		d.RunScript(t, release+string(d.Engine)+".sql")
+		d.RunScript(t, release+"rows.sql")
 		db := open(t, d)
 		require.NoError(t, once.Migrate(db))
 		stored := func() (rows []struct {

@@ -1,7 +1,6 @@
 package once
 
 import (
-	"database/sql"
 	"fmt"
 	"math"
 	"strconv"
@@ -11,6 +10,7 @@ import (
 	"gorm.io/gorm"
 
 	"github.com/gorm-applock/applock"
+	"github.com/gorm-applock/applock/internal/sqltable"
 )
 
 // purgeBatch keeps a batch under SQL Server's lock escalation and every engine's limit on parameters.
@@ -28,7 +28,7 @@ func Purge(db *gorm.DB, olderThan time.Duration) (deleted int64, err error) {
 //
 // It deletes 500 records a transaction. On an error, deleted counts the batches that committed.
 func (t Table) Purge(db *gorm.DB, olderThan time.Duration) (deleted int64, err error) {
-	s, err := t.storeOn(db)
+	s, err := t.open(db)
 	if err != nil {
 		return 0, err
 	}
@@ -38,8 +38,8 @@ func (t Table) Purge(db *gorm.DB, olderThan time.Duration) (deleted int64, err e
 	seconds := int64(min(math.Ceil(olderThan.Seconds()), math.MaxInt32))
 	for {
 		var removed int64
-		err := s.maintain(db, "purge", func(tx *gorm.DB) (err error) {
-			removed, err = s.removeBatch(tx, seconds)
+		err := s.maintain(db, "purge", func(s store) (err error) {
+			removed, err = s.removeBatch(seconds)
 			return err
 		})
 		if err != nil {
@@ -53,21 +53,17 @@ func (t Table) Purge(db *gorm.DB, olderThan time.Duration) (deleted int64, err e
 
 // removeBatch finds keys and then deletes by key, as a DELETE over the range would lock
 // its way into the records of running operations.
-func (s store) removeBatch(tx *gorm.DB, seconds int64) (int64, error) {
-	var args []any
+func (s store) removeBatch(seconds int64) (int64, error) {
 	fill := strings.NewReplacer("{cutoff}", s.cutoff, "{batch}", strconv.Itoa(purgeBatch),
 		"{keys}", strings.Repeat("?, ", purgeBatch-1)+"?", "{rows}", strings.Repeat("(?), ", purgeBatch-1)+"(?)")
-	found, err := s.query(tx, fill.Replace(s.expired), []any{seconds}, func(rows *sql.Rows) error {
-		var key []byte
-		err := rows.Scan(&key)
-		args = append(args, key)
-		return err
-	})
-	if err != nil || found == 0 {
+	keys, err := sqltable.Column[[]byte](s.ctx(), s.Conn, fill.Replace(s.expired), seconds)
+	if err != nil || len(keys) == 0 {
 		return 0, err
 	}
-	for len(args) < purgeBatch {
-		args = append(args, args[0]) // one statement text, and so one cached plan
+	// Always a whole batch: one statement text, and so one cached plan.
+	args := make([]any, purgeBatch, purgeBatch+1)
+	for i := range args {
+		args[i] = keys[min(i, len(keys)-1)]
 	}
-	return s.exec(tx, fill.Replace(s.remove), append(args, seconds)...)
+	return s.Exec(s.ctx(), fill.Replace(s.remove), append(args, seconds)...)
 }

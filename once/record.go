@@ -3,30 +3,27 @@ package once
 import (
 	"bytes"
 	"context"
-	"database/sql"
-	"errors"
 	"fmt"
 	"time"
 
-	"gorm.io/gorm"
-
 	"github.com/gorm-applock/applock"
+	"github.com/gorm-applock/applock/internal/sqltable"
 )
 
 // claim returns op's stored result or, if there is none, inserts its record without one
 // and returns nil. It inserts first because a primary key sees past any snapshot, and
 // because a locking read of a missing row would lock other operations' gap.
-func (s store) claim(tx *gorm.DB, op Op) ([]byte, error) {
+func (s store) claim(op Op) ([]byte, error) {
 	// Purge may remove the record between the two statements.
 	for range 2 {
-		inserted, err := s.exec(tx, s.insert, op.key(), op.Resource, op.readableID(), digest(op.Request))
+		inserted, err := s.Exec(s.ctx(), s.insert, op.key(), op.Resource, op.readableID(), digest(op.Request))
 		if err != nil {
-			return nil, s.failed(tx, "write", err)
+			return nil, s.failed("write", err)
 		}
 		if inserted > 0 {
 			return nil, nil
 		}
-		if stored, err := s.read(tx, s.current, op); err != nil || stored != nil {
+		if stored, err := s.read(s.current, op); err != nil || stored != nil {
 			return stored, err
 		}
 	}
@@ -34,28 +31,28 @@ func (s store) claim(tx *gorm.DB, op Op) ([]byte, error) {
 }
 
 // read returns the result that statement finds for op, or nil.
-func (s store) read(db *gorm.DB, statement string, op Op) ([]byte, error) {
-	var requestHash, stored []byte
-	found, err := s.query(db, statement, []any{op.key()}, func(rows *sql.Rows) error { return rows.Scan(&requestHash, &stored) })
+func (s store) read(statement string, op Op) ([]byte, error) {
+	type record struct{ requestHash, result []byte }
+	found, err := sqltable.Select(s.ctx(), s.Conn, func(r *record) []any { return []any{&r.requestHash, &r.result} }, statement, op.key())
 	switch {
 	case err != nil:
-		return nil, s.failed(db, "read", err)
-	case found == 0:
+		return nil, s.failed("read", err)
+	case len(found) == 0:
 		return nil, nil
-	case len(stored) == 0:
+	case len(found[0].result) == 0:
 		return nil, fmt.Errorf("%w: %s began and has no result: Do is nested in a Do of the same operation, or an earlier fn committed part-way",
 			applock.ErrInvalid, op.describe())
-	case !bytes.Equal(requestHash, digest(op.Request)):
-		return nil, &conflict{op.describe(), requestHash, stored}
+	case !bytes.Equal(found[0].requestHash, digest(op.Request)):
+		return nil, &conflict{op.describe(), found[0].requestHash, found[0].result}
 	}
-	return stored, nil
+	return found[0].result, nil
 }
 
 // finish gives a claimed record its result.
-func (s store) finish(tx *gorm.DB, op Op, result []byte) error {
-	updated, err := s.exec(tx, `UPDATE {table} SET result = ? WHERE op_key = ? AND result IS NULL`, result, op.key())
+func (s store) finish(op Op, result []byte) error {
+	updated, err := s.Exec(s.ctx(), `UPDATE {table} SET result = ? WHERE op_key = ? AND result IS NULL`, result, op.key())
 	if err != nil {
-		return s.failed(tx, "write", err)
+		return s.failed("write", err)
 	}
 	if updated == 0 {
 		return fmt.Errorf("once: the record of %s was rolled back or deleted while fn ran", op.describe())
@@ -65,22 +62,9 @@ func (s store) finish(tx *gorm.DB, op Op, result []byte) error {
 
 // withdraw removes a claim that no savepoint will undo, so that a caller who goes on to
 // commit does not record a failure.
-func (s store) withdraw(tx *gorm.DB, op Op) {
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(tx.Statement.Context), 5*time.Second)
+func (s store) withdraw(op Op) {
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(s.ctx()), 5*time.Second)
 	defer cancel()
 	// The caller already has fn's error, and the logger gets this one.
-	_, _ = s.exec(tx.WithContext(ctx), `DELETE FROM {table} WHERE op_key = ? AND result IS NULL`, op.key())
-}
-
-// failed classifies a statement's error as the plugin does its own, whatever the driver calls it.
-func (s store) failed(db *gorm.DB, verb string, err error) error {
-	if ended := db.Statement.Context.Err(); ended != nil {
-		if !errors.Is(err, ended) {
-			err = fmt.Errorf("%w: %w", ended, err)
-		}
-		err = fmt.Errorf("%w: %w", applock.ErrCanceled, err)
-	} else if s.stale != nil && s.stale(err) {
-		err = fmt.Errorf("%w: %w", applock.ErrStaleSnapshot, err)
-	}
-	return fmt.Errorf("once: %s table %s: %w", verb, s.table, err)
+	_, _ = s.Exec(ctx, `DELETE FROM {table} WHERE op_key = ? AND result IS NULL`, op.key())
 }

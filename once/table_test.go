@@ -98,6 +98,53 @@ func TestNamedTables(t *testing.T) {
 	})
 }
 
+// Migration tools run a file one statement at a time, and end each at a semicolon.
+func TestScript(t *testing.T) {
+	testdb.Each(t, func(t *testing.T, d *testdb.Database) {
+		db := open(t, d)
+		script, err := once.DefaultTable.Script(db.Name())
+		require.NoError(t, err)
+		for statement := range strings.SplitSeq(strings.TrimSuffix(script+script, ";\n"), ";") {
+			require.NoError(t, db.Exec(statement).Error)
+		}
+		require.NoError(t, doNothing(db, "first"))
+		require.NoError(t, once.Migrate(db))
+	})
+}
+
+func TestPoolWithoutAutocommit(t *testing.T) {
+	d := testdb.New(t, testdb.MySQL)
+	manual := *d
+	manual.DSN += "&autocommit=0"
+	db, other := open(t, &manual), prepare(t, d)
+	pool, err := db.DB()
+	require.NoError(t, err)
+	pool.SetMaxOpenConns(1)
+	// Each read through GORM leaves a transaction open on the connection.
+	leaveSnapshot := func() { rows(t, db, "effects") }
+
+	leaveSnapshot()
+	require.NoError(t, once.Table("second").Migrate(db))
+	leaveSnapshot()
+	for _, id := range []string{"a", "b"} {
+		op := once.Op{Resource: "r", ID: id}
+		requireRuns(t, other, op, id)
+		got, _, err := once.Peek[string](db, once.DefaultTable, op)
+		require.NoError(t, err)
+		require.Equal(t, id, got)
+	}
+	leaveSnapshot()
+	requireRuns(t, db, finalize, "first")
+	requireReplays(t, other, finalize, "first")
+
+	leaveSnapshot()
+	backdate(t, other)
+	deleted, err := once.Purge(db, time.Hour)
+	require.NoError(t, err)
+	require.EqualValues(t, 3, deleted)
+	require.Zero(t, rows(t, other, once.DefaultTable))
+}
+
 func TestBadTableOrDialect(t *testing.T) {
 	for _, table := range []once.Table{"", "Ops", "1a", "a b", "a;b", "a\n", "a.b.c", ".a", "a.", `a"`, once.Table(strings.Repeat("a", 49))} {
 		_, err := table.DDL("postgres")

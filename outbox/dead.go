@@ -9,6 +9,7 @@ import (
 	"gorm.io/gorm"
 
 	"github.com/gorm-applock/applock"
+	"github.com/gorm-applock/applock/internal/sqltable"
 )
 
 // DeadLetter is a message that failed [MaxAttempts] times. It blocks the later messages of its Key
@@ -40,7 +41,7 @@ func (t Table) DeadLetters(db *gorm.DB, limit int) ([]DeadLetter, error) {
 	if limit < 1 {
 		return nil, fmt.Errorf("%w: the limit of dead letters is %d, and must be at least 1", applock.ErrInvalid, limit)
 	}
-	letters, err := selectAll(db.Statement.Context, s, func(l *DeadLetter) []any {
+	letters, err := sqltable.Select(db.Statement.Context, s.Conn, func(l *DeadLetter) []any {
 		return []any{&l.ID, &l.Topic, &l.Key, &l.Payload, (*unixMilli)(&l.Added), &l.Attempts, &l.LastError}
 	}, s.read+"SELECT id, topic, msg_key, payload, created_at, attempts, COALESCE(last_error, '') FROM {table}"+s.committed+
 		" WHERE "+isDead+" ORDER BY created_at, seq"+s.limit, limit)

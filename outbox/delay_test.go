@@ -130,7 +130,7 @@ func TestUpgrade(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			testdb.Each(t, func(t *testing.T, d *testdb.Database) {
-				d.RunScript(t, "testdata/v1."+string(d.Engine)+".sql")
+				createReleased(t, d, "v1")
 				db, in := d.Open(t), newInbox()
 				require.ErrorContains(t, addAfter(db, time.Hour, outbox.Message{}), "Migrate or UpgradeDDL")
 				add(t, db, append(numbered("k", 2, 3), outbox.Message{})...)
@@ -154,7 +154,7 @@ func TestUpgrade(t *testing.T) {
 // A relay that runs only while its process is the leader starts many times on one pool.
 func TestRelayStartsAgainAfterTheUpgrade(t *testing.T) {
 	testdb.Each(t, func(t *testing.T, d *testdb.Database) {
-		d.RunScript(t, "testdata/v1."+string(d.Engine)+".sql")
+		createReleased(t, d, "v1")
 		admin, db, in := d.Open(t), d.Open(t, &gorm.Config{PrepareStmt: true}), newInbox()
 		for range 2 {
 			add(t, admin, outbox.Message{Key: "k"})
@@ -171,7 +171,7 @@ func TestUpgradeGivesWayToAnOpenTransaction(t *testing.T) {
 		if d.Babelfish {
 			t.Skip("Babelfish ignores LOCK_TIMEOUT for DDL")
 		}
-		d.RunScript(t, "testdata/v1."+string(d.Engine)+".sql")
+		createReleased(t, d, "v1")
 		log := &warnings{Interface: logger.Discard}
 		db := d.Open(t, &gorm.Config{Logger: log})
 		pool, err := db.DB()

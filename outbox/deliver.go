@@ -50,35 +50,56 @@ var errNoReturn = errors.New("the handler ignored its context for a whole lease,
 
 // try calls the handler, on a goroutine of its own so that no worker is lost to runtime.Goexit,
 // or to a handler that never returns.
-func (r *Relay) try(ctx context.Context, m leased) error {
+func (d *dispatcher) try(ctx context.Context, m leased) error {
 	// The last tenth of the lease is for recording the outcome.
-	ctx, cancel := context.WithDeadline(ctx, m.since.Add(r.lease-r.lease/10))
+	ctx, cancel := context.WithDeadline(ctx, m.since.Add(d.lease-d.lease/10))
 	defer cancel()
 	done := make(chan error, 1)
-	go func() {
-		err := errors.New("the handler called runtime.Goexit")
-		defer func() {
-			if p := recover(); p != nil {
-				err = fmt.Errorf("panic: %v\n%s", p, debug.Stack())
-			}
-			done <- err
-		}()
-		err = r.deliver(ctx, m.Message)
-	}()
-	overdue := time.NewTimer(r.lease - time.Since(m.since))
+	var result error
+	go catch(func() { result = d.deliver(ctx, m.Message) }, func(p *panicked) {
+		if p != nil {
+			result = p
+		}
+		done <- result
+	})
+	overdue := time.NewTimer(d.lease - time.Since(m.since))
 	defer overdue.Stop()
 	select {
 	case err := <-done:
 		return err
 	case <-overdue.C:
 	}
-	r.report(ctx, fmt.Errorf("message %s: the handler has not returned by the end of Lease(%v); it must return when its context ends", m.ID, r.lease))
+	d.report(ctx, fmt.Errorf("message %s: the handler has not returned by the end of Lease(%v); it must return when its context ends", m.ID, d.lease))
 	// Meanwhile the handler may still succeed, or another relay may take the message over.
-	overdue.Reset(r.lease)
+	overdue.Reset(d.lease)
 	select {
 	case err := <-done:
 		return err
 	case <-overdue.C:
 		return errNoReturn
 	}
+}
+
+// panicked is how a function of the user's ended without returning.
+type panicked struct {
+	value any
+	stack []byte
+}
+
+func (p *panicked) Error() string { return fmt.Sprintf("panic: %v\n%s", p.value, p.stack) }
+
+// catch calls fn, and then done with nil if fn returned. It needs a goroutine of its own.
+func catch(fn func(), done func(*panicked)) {
+	returned := false
+	defer func() {
+		if returned {
+			done(nil)
+		} else if value := recover(); value != nil {
+			done(&panicked{value, debug.Stack()})
+		} else {
+			done(&panicked{"runtime.Goexit was called", debug.Stack()})
+		}
+	}()
+	fn()
+	returned = true
 }

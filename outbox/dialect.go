@@ -1,7 +1,5 @@
 package outbox
 
-import "strings"
-
 // columns are the stored format. A row is in one of three states:
 //
 //	pending    delivered_at = 0, due_at is when it may next be claimed
@@ -17,24 +15,17 @@ import "strings"
 // poll's way until then. A table may lack that column and index.
 const columns = "seq, id, topic, msg_key, payload, created_at, due_at, delivered_at, lease, attempts, last_error"
 
-// dialect is one engine's SQL. In it, {table} is the quoted name and {now} is the clock.
+// dialect is one engine's SQL. It has the placeholders of sqltable, and {now} for the clock.
 type dialect struct {
-	// quotes are the two characters around an identifier.
-	quotes string
-	// parameter comes before a parameter's number. It is empty if the driver takes ?.
-	parameter string
 	// now is the server's clock in Unix milliseconds.
 	now    string
 	create string
-	// upgrade adds not_before. It runs in a transaction, between limitWait and restoreWait.
-	upgrade                []string
-	limitWait, restoreWait string
+	// upgrade adds not_before.
+	upgrade []string
 	// withDelays is withoutDelays for a table that has not_before.
-	withDelays *strings.Replacer
+	withDelays []string
 	// noKey is the empty msg_key.
 	noKey string
-	// declares is set if the length of a parameter would get a plan of its own.
-	declares bool
 
 	// insert takes copies of row, joined by commas. In row, {n} is its position. One of the two has {times}.
 	insert, row string
@@ -81,9 +72,9 @@ const (
 )
 
 // withoutDelays spells the condition for the rows that a lap reads, the start of their order, and their index.
-var withoutDelays = strings.NewReplacer("{ready}", "delivered_at = 0", "{order}", "", "{index}", "by_key")
+var withoutDelays = []string{"{ready}", "delivered_at = 0", "{order}", "", "{index}", "by_key"}
 
-var plainWithDelays = strings.NewReplacer("{ready}", "not_before = 0 AND delivered_at = 0", "{order}", "", "{index}", "by_delay")
+var plainWithDelays = []string{"{ready}", "not_before = 0 AND delivered_at = 0", "{order}", "", "{index}", "by_delay"}
 
 // nextHeadsBy makes nextHeads from a subquery for the oldest undelivered seq of h.msg_key.
 func nextHeadsBy(oldest string) func(seqs string) string {

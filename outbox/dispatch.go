@@ -23,6 +23,9 @@ const (
 type dispatcher struct {
 	*Relay
 	store *store
+	// stop ends the Run. fatal is the first panic of a callback, under Relay.reporting.
+	stop  context.CancelFunc
+	fatal *panicked
 	// The channels have room for all that can be held, so no send blocks. urgent is for the one
 	// suspect that is being retried: behind the queue, each suspect would wait for a whole batch.
 	queue, urgent chan leased

@@ -6,6 +6,8 @@ import (
 	"math/rand/v2"
 	"slices"
 	"time"
+
+	"github.com/gorm-applock/applock/internal/sqltable"
 )
 
 // With few keys there is little to batch, and each message would cost a scan, a claim and a read.
@@ -82,7 +84,7 @@ func (s *store) findFollowers(ctx context.Context, head leased, limit int) ([]le
 	// With msg_key = ? PostgreSQL could get the order from the primary key, and read every row.
 	ofKey := " WHERE delivered_at = 0 AND msg_key BETWEEN ? AND ? ORDER BY msg_key, seq" + s.limit
 	args := []any{[]byte(head.Key), []byte(head.Key), limit + 1}
-	rows, err := selectAll(ctx, s, func(r *row) []any { return append(r.fields(), &r.due) },
+	rows, err := sqltable.Select(ctx, s.Conn, func(r *row) []any { return append(r.fields(), &r.due) },
 		s.read+"SELECT "+leasedColumns+", CASE WHEN lease IS NULL AND due_at <= {now} THEN 1 ELSE 0 END FROM {table}"+s.byKey+s.committed+ofKey, args...)
 	if len(rows) < 2 || rows[0].seq != head.seq {
 		return nil, err
@@ -111,6 +113,6 @@ func (s *store) markDeliveredAndClaim(ctx context.Context, done, next []leased, 
 	const set = "delivered_at = CASE WHEN lease IS NULL THEN 0 ELSE {now} END, due_at = CASE WHEN lease IS NULL THEN {now} + ? END, " +
 		"lease = CASE WHEN lease IS NULL THEN ? ELSE NULLIF(lease, lease) END"
 	where := fmt.Sprintf("seq IN %s AND (%s OR seq IN %s AND lease IS NULL AND due_at <= {now})", allMarks, isDone, nextMarks)
-	n, err := s.change(ctx, s.updateOf(set, where), slices.Concat([]any{d.Milliseconds(), next[0].token}, allSeqs, doneArgs, nextSeqs)...)
+	n, err := s.Exec(ctx, s.updateOf(set, where), slices.Concat([]any{d.Milliseconds(), next[0].token}, allSeqs, doneArgs, nextSeqs)...)
 	return err == nil && n == int64(len(done)+len(next)), err
 }

@@ -12,11 +12,23 @@ import (
 	"github.com/gorm-applock/applock/outbox"
 )
 
-// The files in testdata are tables and rows as release 27e5a04 stores them. Never change them.
-func TestStoredFormat(t *testing.T) {
+// The files in testdata are tables and rows as the releases store them, with the times moved back:
+// v1 is 27e5a04, and v2 is ff9a79f. Never change them.
+func createReleased(t *testing.T, d *testdb.Database, release string) {
+	d.RunScript(t, "testdata/"+release+"."+string(d.Engine)+".sql")
+}
+
+func TestStoredFormat(t *testing.T) { requireStoredFormat(t, "v1", 2) }
+
+func TestStoredFormatV2(t *testing.T) {
+	requireStoredFormat(t, "v2", 4, [4]string{"j", "delay over", "J", ""})
+}
+
+func requireStoredFormat(t *testing.T, release string, waiting int64, alsoDue ...[4]string) {
+	due := append(alsoDue, [4]string{"a", "no key", "", "{}"}, [4]string{"b", "failed once", "B", ""}, [4]string{"c", "lease expired", "C", ""})
 	testdb.Each(t, func(t *testing.T, d *testdb.Database) {
-		d.RunScript(t, "testdata/v1."+string(d.Engine)+".sql")
-		d.RunScript(t, "testdata/v1.rows.sql")
+		createReleased(t, d, release)
+		d.RunScript(t, "testdata/"+release+".rows.sql")
 		db, in := open(t, d), newInbox()
 
 		added := time.UnixMilli(1700000000000)
@@ -38,34 +50,39 @@ func TestStoredFormat(t *testing.T) {
 
 		start(t, db, in.deliver)
 		var delivered [][4]string
-		for range 3 {
+		for range due {
 			m := receive(t, in)
 			delivered = append(delivered, [4]string{m.ID, m.Topic, m.Key, string(m.Payload)})
 		}
-		require.ElementsMatch(t, [][4]string{{"a", "no key", "", "{}"}, {"b", "failed once", "B", ""}, {"c", "lease expired", "C", ""}}, delivered)
-		awaitBacklog(t, db, 2, 1)
+		require.ElementsMatch(t, due, delivered)
+		awaitBacklog(t, db, waiting, 1)
 		require.Empty(t, in)
 	})
 }
 
-// Release 27e5a04 may run beside this one, so a row in each state must look as it does in testdata.
-func TestStoredFormatIsWritten(t *testing.T) {
+func TestStoredFormatIsWritten(t *testing.T) { requireWrittenAs(t, "v1") }
+
+func TestStoredFormatV2IsWritten(t *testing.T) { requireWrittenAs(t, "v2") }
+
+// A release may run beside this one, so a row in each state must look as it does in testdata.
+func requireWrittenAs(t *testing.T, release string) {
 	type row struct {
-		ID, Topic, MsgKey, Payload string
-		Due, Delivered, Leased     bool
-		Attempts                   int
-		LastError                  *string
+		ID, Topic, MsgKey, Payload        string
+		Due, Delivered, Leased, IsDelayed bool
+		Attempts                          int
+		LastError                         *string
 	}
 	testdb.Each(t, func(t *testing.T, d *testdb.Database) {
-		d.RunScript(t, "testdata/v1."+string(d.Engine)+".sql")
-		d.RunScript(t, "testdata/v1.rows.sql")
+		createReleased(t, d, release)
+		d.RunScript(t, "testdata/"+release+".rows.sql")
 		db := open(t, d)
 		// A time counts only if it is in Unix milliseconds: 13 digits.
 		stored := func(id string) (r row) {
 			require.NoError(t, db.Raw(`SELECT id, topic, msg_key, payload, attempts, last_error,
 				CASE WHEN due_at BETWEEN 1000000000000 AND 9999999999999 THEN 1 WHEN due_at IS NULL THEN 0 ELSE 2 END AS due,
 				CASE WHEN delivered_at BETWEEN 1000000000000 AND 9999999999999 THEN 1 WHEN delivered_at = 0 THEN 0 ELSE 2 END AS delivered,
-				CASE WHEN lease IS NULL THEN 0 ELSE 1 END AS leased
+				CASE WHEN lease IS NULL THEN 0 ELSE 1 END AS leased,
+				CASE WHEN not_before = due_at THEN 1 WHEN not_before = 0 THEN 0 ELSE 2 END AS is_delayed
 				FROM applock_outbox WHERE created_at BETWEEN 1000000000000 AND 9999999999999 AND id = ?`, []byte(id)).Scan(&r).Error)
 			require.Equal(t, id, r.ID)
 			return r
@@ -73,6 +90,12 @@ func TestStoredFormatIsWritten(t *testing.T) {
 		released := map[string]row{}
 		for _, id := range []string{"a", "b", "d", "f", "g"} {
 			released[id] = stored(id)
+		}
+		if release != "v1" {
+			delayed := stored("h")
+			require.NoError(t, db.Exec("DELETE FROM applock_outbox").Error)
+			require.NoError(t, addAfter(db, time.Hour, outbox.Message{ID: "h", Topic: delayed.Topic, Key: delayed.MsgKey}))
+			require.Equal(t, delayed, stored("h"))
 		}
 		require.NoError(t, db.Exec("DELETE FROM applock_outbox").Error)
 		addAgain := func(id string) {

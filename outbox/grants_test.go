@@ -72,7 +72,7 @@ func TestDocumentedGrantsToUpgrade(t *testing.T) {
 		if d.Babelfish {
 			t.Skip("Babelfish cannot grant ALTER")
 		}
-		d.RunScript(t, "testdata/v1."+string(d.Engine)+".sql")
+		createReleased(t, d, "v1")
 		add(t, d.Open(t), outbox.Message{}) // SQL Server asks for UPDATE to fill the new column of stored rows
 		grants := map[testdb.Engine]string{testdb.MySQL: "SELECT, ALTER, CREATE, INSERT", testdb.SQLServer: "SELECT, ALTER, UPDATE"}[d.Engine]
 		require.NoError(t, outbox.Migrate(d.AsUser(t, grants+" ON applock_outbox").Open(t)))
@@ -82,7 +82,7 @@ func TestDocumentedGrantsToUpgrade(t *testing.T) {
 
 func TestMigrateWithoutTheRightToUpgrade(t *testing.T) {
 	testdb.Each(t, func(t *testing.T, d *testdb.Database) {
-		d.RunScript(t, "testdata/v1."+string(d.Engine)+".sql")
+		createReleased(t, d, "v1")
 		log := &warnings{Interface: logger.Discard}
 		require.NoError(t, outbox.Migrate(d.AsUser(t, "SELECT ON applock_outbox").Open(t, &gorm.Config{Logger: log})))
 		require.Contains(t, log.text.String(), "UpgradeDDL")

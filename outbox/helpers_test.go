@@ -2,6 +2,7 @@ package outbox_test
 
 import (
 	"context"
+	"database/sql"
 	"fmt"
 	"os"
 	"strconv"
@@ -113,4 +114,51 @@ func awaitBacklog(tb testing.TB, db *gorm.DB, pending, dead int64) {
 		require.NoError(c, err)
 		assert.Equal(c, [2]int64{pending, dead}, [2]int64{stats.Pending, stats.Dead})
 	}, patience, 10*time.Millisecond)
+}
+
+// hookedPool calls before ahead of each statement, and fails the statement with its error.
+type hookedPool struct {
+	*sql.DB
+	before func(query string) error
+}
+
+func (p hookedPool) ExecContext(ctx context.Context, query string, args ...any) (sql.Result, error) {
+	if err := p.before(query); err != nil {
+		return nil, err
+	}
+	return p.DB.ExecContext(ctx, query, args...)
+}
+
+func (p hookedPool) QueryContext(ctx context.Context, query string, args ...any) (*sql.Rows, error) {
+	if err := p.before(query); err != nil {
+		return nil, err
+	}
+	return p.DB.QueryContext(ctx, query, args...)
+}
+
+// hooked returns a new pool that lets a test act between two statements of a relay.
+func hooked(tb testing.TB, d *testdb.Database, before func(query string) error) *gorm.DB {
+	db := d.Open(tb)
+	pool, err := db.DB()
+	require.NoError(tb, err)
+	db.Statement.ConnPool = hookedPool{pool, before}
+	return db
+}
+
+// gate is a handler that passes on what it is given, and then waits until it is opened.
+type gate struct {
+	inbox
+	opened chan struct{}
+}
+
+func newGate() gate { return gate{newInbox(), make(chan struct{})} }
+
+func (g gate) deliver(ctx context.Context, m outbox.Message) error {
+	g.inbox <- m
+	select {
+	case <-g.opened:
+		return nil
+	case <-ctx.Done():
+		return ctx.Err()
+	}
 }

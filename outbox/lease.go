@@ -8,11 +8,9 @@ import (
 	"slices"
 	"strings"
 	"time"
-)
 
-func (s *store) findSeqs(ctx context.Context, query string, args ...any) ([]int64, error) {
-	return selectAll(ctx, s, func(seq *int64) []any { return []any{seq} }, query, args...)
-}
+	"github.com/gorm-applock/applock/internal/sqltable"
+)
 
 // leased is a message that a relay has claimed.
 type leased struct {
@@ -43,7 +41,7 @@ func seqsOf(msgs []leased) []int64 {
 func (s *store) lease(ctx context.Context, candidates []int64, d time.Duration) ([]leased, error) {
 	token, since := rand.Int64(), time.Now()
 	marks, seqs := list(candidates)
-	n, err := s.change(ctx, fmt.Sprintf(s.claim, marks), append([]any{token, d.Milliseconds()}, seqs...)...)
+	n, err := s.Exec(ctx, fmt.Sprintf(s.claim, marks), append([]any{token, d.Milliseconds()}, seqs...)...)
 	if n == 0 || err != nil {
 		return nil, err
 	}
@@ -53,7 +51,7 @@ func (s *store) lease(ctx context.Context, candidates []int64, d time.Duration) 
 // readLeased returns those of the candidates that a claim has won.
 func (s *store) readLeased(ctx context.Context, candidates []int64, token int64, since time.Time) ([]leased, error) {
 	marks, seqs := list(candidates)
-	return selectAll(ctx, s, func(m *leased) []any {
+	return sqltable.Select(ctx, s.Conn, func(m *leased) []any {
 		m.token, m.since = token, since
 		return m.fields()
 	}, s.read+"SELECT "+leasedColumns+" FROM {table}"+s.bySeq+" WHERE seq IN "+marks+" AND lease = ? ORDER BY seq", append(seqs, token)...)
@@ -77,7 +75,7 @@ func stillLeased(msgs []leased) (condition string, args []any) {
 func (s *store) settle(ctx context.Context, msgs []leased, set string, args ...any) error {
 	for chunk := range slices.Chunk(msgs, 2*batchSize) {
 		condition, conditionArgs := stillLeased(chunk)
-		if _, err := s.exec(ctx, s.updateOf("lease = NULL, "+set, condition), slices.Concat(args, conditionArgs)...); err != nil {
+		if _, err := s.Exec(ctx, s.updateOf("lease = NULL, "+set, condition), slices.Concat(args, conditionArgs)...); err != nil {
 			return err
 		}
 	}

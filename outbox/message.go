@@ -74,13 +74,13 @@ func (t Table) AddAfter(tx *gorm.DB, delay time.Duration, msgs ...Message) error
 	if tx.DryRun {
 		return nil
 	}
-	if !gormx.InTransaction(tx) {
+	if !gormx.InTransaction(s.db) {
 		return fmt.Errorf("outbox: Add: %w", applock.ErrNoTransaction)
 	}
 	if len(msgs) == 0 {
 		return nil
 	}
-	err = txn.RequireOpen(tx)
+	err = txn.RequireOpen(s.db)
 	for err == nil && len(msgs) > 0 {
 		// The bound on bytes keeps a statement within MySQL's max_allowed_packet.
 		n := 0
@@ -90,7 +90,7 @@ func (t Table) AddAfter(tx *gorm.DB, delay time.Duration, msgs ...Message) error
 		err, msgs = s.add(tx.Statement.Context, delay, msgs[:n]), msgs[n:]
 	}
 	if err == nil && delay <= 0 {
-		err = t.wakeAfterCommit(tx)
+		err = t.addressOn(s.db).wakeAfterCommit(tx)
 	}
 	switch {
 	case err == nil:
@@ -124,7 +124,7 @@ func (s *store) add(ctx context.Context, delay time.Duration, msgs []Message) er
 		rows[i] = strings.Replace(s.row, "{n}", strconv.Itoa(i), 1)
 		args = append(append(args, []byte(m.ID), m.Topic, []byte(m.Key), m.Payload), timeArgs...)
 	}
-	_, err := s.exec(ctx, strings.NewReplacer("{timeColumns}", timeColumns, "{times}", times).Replace(fmt.Sprintf(s.insert, strings.Join(rows, ", "))), args...)
+	_, err := s.Exec(ctx, strings.NewReplacer("{timeColumns}", timeColumns, "{times}", times).Replace(fmt.Sprintf(s.insert, strings.Join(rows, ", "))), args...)
 	return err
 }
 

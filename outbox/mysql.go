@@ -7,8 +7,7 @@ const mysqlOldest = "(SELECT o.seq FROM {table} o FORCE INDEX (by_key) WHERE o.d
 // InnoDB locks every row that a write reads, so writes are held to the primary key: a scan,
 // which the optimizer prefers on a small table, would wait for uncommitted messages.
 var mysql = dialect{
-	quotes: "``",
-	now:    "(TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(3)) DIV 1000)",
+	now: "(TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(3)) DIV 1000)",
 	create: `CREATE TABLE IF NOT EXISTS {table} (
 	seq          bigint NOT NULL AUTO_INCREMENT PRIMARY KEY,
 	id           varbinary(128) NOT NULL UNIQUE,
@@ -25,13 +24,11 @@ var mysql = dialect{
 	KEY by_key (delivered_at, msg_key, seq),
 	KEY by_delay (not_before, delivered_at, msg_key, seq)
 ) ENGINE = InnoDB DEFAULT CHARSET = utf8mb4 COLLATE = utf8mb4_bin`,
-	upgrade:     []string{"ALTER TABLE {table} ADD COLUMN not_before bigint NOT NULL DEFAULT 0, ADD KEY by_delay (not_before, delivered_at, msg_key, seq)"},
-	limitWait:   "SET @applock_wait = @@SESSION.lock_wait_timeout, SESSION lock_wait_timeout = 2",
-	restoreWait: "SET SESSION lock_wait_timeout = @applock_wait, @applock_wait = NULL",
-	withDelays:  plainWithDelays,
-	noKey:       "''",
-	insert:      insertInto + "VALUES %s",
-	row:         plainRow,
+	upgrade:    []string{"ALTER TABLE {table} ADD COLUMN not_before bigint NOT NULL DEFAULT 0, ADD KEY by_delay (not_before, delivered_at, msg_key, seq)"},
+	withDelays: plainWithDelays,
+	noKey:      "''",
+	insert:     insertInto + "VALUES %s",
+	row:        plainRow,
 	// MySQL skips through an index only when its statistics say so, and one long backlog among
 	// many keys fools them. So read a bounded window; the next starts after its last key.
 	windowed: true,

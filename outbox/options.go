@@ -2,10 +2,10 @@ package outbox
 
 import (
 	"fmt"
-	"math/rand/v2"
 	"time"
 
 	"github.com/gorm-applock/applock"
+	"github.com/gorm-applock/applock/internal/acquire"
 )
 
 // Option configures a [Relay]. [Relay.Run] reports a bad one as [applock.ErrInvalid].
@@ -14,7 +14,7 @@ type Option func(*config)
 type config struct {
 	concurrency, maxAttempts int
 	lease, poll              time.Duration
-	firstDelay, maxDelay     time.Duration
+	backoff                  acquire.Backoff
 	onError                  func(error)
 }
 
@@ -23,8 +23,7 @@ var defaultConfig = config{
 	maxAttempts: 20,
 	lease:       time.Minute,
 	poll:        500 * time.Millisecond,
-	firstDelay:  time.Second,
-	maxDelay:    10 * time.Minute,
+	backoff:     acquire.Backoff{First: time.Second, Limit: 10 * time.Minute},
 }
 
 // Concurrency sets how many deliveries run at once, from 1 to 10,000. The default is 16.
@@ -42,7 +41,7 @@ func PollInterval(d time.Duration) Option { return func(c *config) { c.poll = d 
 // Backoff sets the delay after a message's first failure, which doubles with each further
 // one up to limit. Jitter takes off up to half. The defaults are 1 s and 10 minutes.
 func Backoff(first, limit time.Duration) Option {
-	return func(c *config) { c.firstDelay, c.maxDelay = first, limit }
+	return func(c *config) { c.backoff = acquire.Backoff{First: first, Limit: limit} }
 }
 
 // MaxAttempts sets how many failed deliveries make a message a dead letter. The default is 20,
@@ -72,19 +71,10 @@ func (c *config) apply(opts []Option) error {
 		problem = fmt.Sprintf("Lease(%v) must be at least 100ms", c.lease)
 	case c.poll <= 0:
 		problem = fmt.Sprintf("PollInterval(%v) must be positive", c.poll)
-	case c.firstDelay <= 0 || c.maxDelay < c.firstDelay:
-		problem = fmt.Sprintf("Backoff(%v, %v) must be positive and in order", c.firstDelay, c.maxDelay)
+	case c.backoff.First <= 0 || c.backoff.Limit < c.backoff.First:
+		problem = fmt.Sprintf("Backoff(%v, %v) must be positive and in order", c.backoff.First, c.backoff.Limit)
 	default:
 		return nil
 	}
 	return fmt.Errorf("%w: outbox.%s", applock.ErrInvalid, problem)
-}
-
-// backoff is the jittered delay after the given number of failures in a row.
-func backoff(first, limit time.Duration, failures int) time.Duration {
-	delay := limit
-	if doublings := max(failures-1, 0); first <= limit>>doublings {
-		delay = first << doublings
-	}
-	return delay - rand.N(delay/2+1)
 }

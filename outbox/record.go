@@ -56,7 +56,7 @@ func (d *dispatcher) record(ctx context.Context) error {
 func (d *dispatcher) recordFailure(ctx context.Context, o outcome) (err error) {
 	attempt := o.attempts + 1
 	if attempt < d.maxAttempts {
-		err = d.store.markFailed(ctx, o.leased, o.err, backoff(d.firstDelay, d.maxDelay, attempt))
+		err = d.store.markFailed(ctx, o.leased, o.err, d.backoff.Delay(attempt))
 	} else {
 		err = d.store.markDead(ctx, o.leased, o.err)
 	}

@@ -9,6 +9,7 @@ import (
 	"gorm.io/gorm"
 
 	"github.com/gorm-applock/applock"
+	"github.com/gorm-applock/applock/internal/acquire"
 )
 
 // Relay delivers the messages of one table. Make one with [NewRelay]. Any number of relays, in any
@@ -51,7 +52,8 @@ const stopGrace = 5 * time.Second
 // until at most two leases after its claim.
 //
 // It returns an error only for bad arguments, at once. It reports all other errors to [OnError] and
-// keeps trying, so it survives a restart of the database.
+// keeps trying, so it survives a restart of the database. If OnError panics, Run stops in the same
+// way, and then panics with that value.
 func (r *Relay) Run(ctx context.Context) error {
 	if r.invalid != nil {
 		return r.invalid
@@ -61,7 +63,9 @@ func (r *Relay) Run(ctx context.Context) error {
 		return err
 	}
 	d := newDispatcher(r, s)
-	running.Store(d, r.table.addressOn(r.db, s.conn))
+	ctx, d.stop = context.WithCancel(ctx)
+	defer d.stop()
+	running.Store(d, r.table.addressOn(s.db))
 	defer running.Delete(d)
 	var workers sync.WaitGroup
 	for range r.concurrency {
@@ -79,7 +83,7 @@ func (r *Relay) Run(ctx context.Context) error {
 			d.wait(ctx, pause)
 			continue
 		}
-		r.report(ctx, err)
+		d.report(ctx, err)
 		d.lapWanted = true // the step may have lost its place
 		failures++
 		rest(ctx, failures)
@@ -89,24 +93,37 @@ func (r *Relay) Run(ctx context.Context) error {
 	d.work(ctx) // skips what is queued, though every worker may be busy
 	d.finish(context.WithoutCancel(ctx))
 	workers.Wait()
+	if d.fatal != nil {
+		panic(d.fatal.value)
+	}
 	return nil
 }
 
 // rest waits after so many database errors in a row.
 func rest(ctx context.Context, failures int) {
-	select {
-	case <-ctx.Done():
-	case <-time.After(backoff(10*time.Millisecond, 5*time.Second, failures)):
+	acquire.Sleep(ctx, acquire.Backoff{First: 10 * time.Millisecond, Limit: 5 * time.Second}.Delay(failures))
+}
+
+// report passes err to OnError.
+func (d *dispatcher) report(ctx context.Context, err error) {
+	err = fmt.Errorf("outbox: %s: %w", d.table, err)
+	if d.onError != nil {
+		d.callBack(ctx, func() { d.onError(err) })
+	} else {
+		d.callBack(ctx, func() { d.db.Logger.Error(ctx, "%v", err) })
 	}
 }
 
-func (r *Relay) report(ctx context.Context, err error) {
-	err = fmt.Errorf("outbox: %s: %w", r.table, err)
-	r.reporting.Lock()
-	defer r.reporting.Unlock()
-	if r.onError != nil {
-		r.onError(err)
-	} else {
-		r.db.Logger.Error(ctx, "%v", err)
+// callBack runs the user's fn, one at a time. If fn panics, the relay stops as it does when its
+// context ends, and Run passes the panic on.
+func (d *dispatcher) callBack(ctx context.Context, fn func()) {
+	d.reporting.Lock()
+	defer d.reporting.Unlock()
+	done := make(chan *panicked, 1)
+	go catch(fn, func(p *panicked) { done <- p })
+	if p := <-done; p != nil && d.fatal == nil {
+		d.fatal = p
+		d.stop()
+		d.db.Logger.Error(ctx, "outbox: %s: the relay stops: %v", d.table, p)
 	}
 }

@@ -397,3 +397,80 @@ func TestRunRefusesBadArguments(t *testing.T) {
 		require.ErrorContains(t, err, cause)
 	}
 }
+
+func TestPanicInOnErrorStopsTheRelay(t *testing.T) {
+	for name, deliver := range map[string]handler{
+		"a failure":          func(context.Context, outbox.Message) error { return errDeclined },
+		"an overdue handler": nil, // which a worker reports
+	} {
+		t.Run(name, func(t *testing.T) {
+			db, reported := open(t, testdb.New(t, testdb.SQLite)), make(chan struct{})
+			add(t, db, outbox.Message{})
+			if deliver == nil {
+				deliver = func(context.Context, outbox.Message) error {
+					<-reported
+					return nil
+				}
+			}
+			signal := sync.OnceFunc(func() { close(reported) })
+			relay := outbox.NewRelay(db, deliver, outbox.Lease(500*time.Millisecond), outbox.OnError(func(error) {
+				signal()
+				panic("oops")
+			}))
+			before := goleak.IgnoreCurrent()
+			ctx, cancel := context.WithTimeout(t.Context(), patience)
+			defer cancel()
+			require.PanicsWithValue(t, "oops", func() { _ = relay.Run(ctx) })
+			require.NoError(t, ctx.Err())
+			goleak.VerifyNone(t, before)
+			var leased int
+			require.NoError(t, db.Raw("SELECT COUNT(lease) FROM applock_outbox").Scan(&leased).Error)
+			require.Zero(t, leased)
+		})
+	}
+}
+
+func TestPoolWithoutAutocommit(t *testing.T) {
+	d := testdb.New(t, testdb.MySQL)
+	manual := *d
+	manual.DSN += "&autocommit=0"
+	db, in := manual.Open(t), newInbox()
+	require.NoError(t, outbox.Migrate(db))
+	other := open(t, d)
+	pool, err := db.DB()
+	require.NoError(t, err)
+	pool.SetMaxOpenConns(1)
+	var seen int64
+	require.NoError(t, db.Table("applock_outbox").Count(&seen).Error) // which leaves a snapshot open
+
+	stop := start(t, db, func(ctx context.Context, m outbox.Message) error {
+		if m.Topic == "bad" {
+			return errDeclined
+		}
+		return in.deliver(ctx, m)
+	}, outbox.MaxAttempts(1))
+	for range 3 {
+		add(t, other, numbered("k", 1, 3)...)
+		in.ids(t, 3)
+		awaitBacklog(t, other, 0, 0)
+	}
+	add(t, other, outbox.Message{ID: "a", Topic: "bad"}, outbox.Message{ID: "b", Topic: "bad"})
+	awaitBacklog(t, other, 0, 2)
+	stop()
+	require.Empty(t, in)
+
+	requireCount(t, 1)(outbox.Requeue(db, "a"))
+	awaitBacklog(t, other, 1, 1)
+	requireCount(t, 1)(outbox.Discard(db, "b"))
+	awaitBacklog(t, other, 1, 0)
+	requireCount(t, 9)(outbox.Purge(db, 0))
+	require.NoError(t, other.Table("applock_outbox").Count(&seen).Error)
+	require.EqualValues(t, 1, seen)
+	for pending := range int64(2) {
+		awaitBacklog(t, db, 1+pending, 0)
+		add(t, other, outbox.Message{})
+	}
+	var autocommit int
+	require.NoError(t, db.Raw("SELECT @@autocommit").Scan(&autocommit).Error)
+	require.Zero(t, autocommit)
+}

@@ -5,6 +5,8 @@ import (
 	"slices"
 	"strings"
 	"time"
+
+	"github.com/gorm-applock/applock/internal/sqltable"
 )
 
 const (
@@ -170,7 +172,7 @@ func (s *store) findHeads(ctx context.Context, after []byte, except []string) (h
 			query, args = strings.Replace(query, "{except}", condition, 1), append(append(args, keys...), window)
 		}
 		args = append(args, batchSize-len(heads))
-		page, err := selectAll(ctx, s, func(h *head) []any { return []any{&h.key, &h.seq, &h.due} }, query, args...)
+		page, err := sqltable.Select(ctx, s.Conn, func(h *head) []any { return []any{&h.key, &h.seq, &h.due} }, query, args...)
 		heads = append(heads, page...)
 		if !s.windowed || len(page) == 0 || len(heads) == batchSize {
 			return heads, err

@@ -3,8 +3,7 @@ package outbox
 const sqliteOldest = "(SELECT o.seq FROM {table} o WHERE o.delivered_at = 0 AND o.msg_key = h.msg_key ORDER BY o.seq LIMIT 1)"
 
 var sqlite = dialect{
-	quotes: `""`,
-	now:    "CAST(round((julianday('now') - 2440587.5) * 86400000) AS INTEGER)",
+	now: "CAST(round((julianday('now') - 2440587.5) * 86400000) AS INTEGER)",
 	create: `CREATE TABLE IF NOT EXISTS {table} (
 	seq          INTEGER PRIMARY KEY AUTOINCREMENT,
 	id           BLOB NOT NULL UNIQUE,

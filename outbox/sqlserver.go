@@ -3,9 +3,8 @@ package outbox
 const (
 	// readCommitted is there because READPAST is refused at the level that a pooled connection
 	// may have kept. Every statement that it precedes has parameters, so it runs inside
-	// sp_executesql, and the settings end with it. A server can default to NOCOUNT, under which
-	// every claim would seem to have won nothing.
-	readCommitted = "SET TRANSACTION ISOLATION LEVEL READ COMMITTED; SET XACT_ABORT ON; SET NOCOUNT OFF; "
+	// sp_executesql, and the settings end with it.
+	readCommitted = "SET TRANSACTION ISOLATION LEVEL READ COMMITTED; SET XACT_ABORT ON; "
 	// readPast skips rows that a writer has yet to commit, with or without read-committed snapshot.
 	readPast = " WITH (READPAST, READCOMMITTEDLOCK)"
 	// hasOlder looks, without locks, for an undelivered row before h.
@@ -13,9 +12,7 @@ const (
 )
 
 var sqlServer = dialect{
-	quotes:    "[]",
-	parameter: "@p",
-	now:       "DATEDIFF_BIG(millisecond, CAST('1970-01-01' AS datetime2), SYSUTCDATETIME())",
+	now: "DATEDIFF_BIG(millisecond, CAST('1970-01-01' AS datetime2), SYSUTCDATETIME())",
 	// READPAST cannot skip a page lock.
 	create: `IF OBJECT_ID(N'{table}', N'U') IS NULL CREATE TABLE {table} (
 	seq          bigint IDENTITY(1, 1) NOT NULL,
@@ -39,11 +36,8 @@ var sqlServer = dialect{
 		"ALTER TABLE {table} ADD not_before bigint NOT NULL DEFAULT 0",
 		"CREATE UNIQUE INDEX by_delay ON {table} (not_before, delivered_at, msg_key, seq) WITH (ALLOW_PAGE_LOCKS = OFF)",
 	},
-	limitWait:   "SET LOCK_TIMEOUT 2000",
-	restoreWait: "SET LOCK_TIMEOUT -1",
-	withDelays:  plainWithDelays,
-	noKey:       "0x",
-	declares:    true,
+	withDelays: plainWithDelays,
+	noKey:      "0x",
 	// Only ORDER BY promises the order of identity values.
 	insert: insertInto + "SELECT id, topic, msg_key, payload, {times} FROM (VALUES %s) v (n, id, topic, msg_key, payload) ORDER BY n",
 	row:    "({n}, ?, ?, ?, ?)",

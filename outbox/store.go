@@ -2,11 +2,8 @@ package outbox
 
 import (
 	"context"
-	"database/sql"
-	"errors"
 	"fmt"
 	"math/bits"
-	"slices"
 	"strings"
 
 	"gorm.io/gorm"
@@ -21,119 +18,53 @@ import (
 // below SQL Server's 2,100 parameters, and below the 5,000 locks at which it locks the table.
 const batchSize = 256
 
-// store sends statements about one table straight to a pool or a transaction, so that no
-// plugin reroutes them and no payload reaches the SQL log.
+// store runs a dialect's statements on one table. They bypass GORM's SQL log.
 type store struct {
 	*dialect
-	names *strings.Replacer
-	conn  gorm.ConnPool
+	*sqltable.Conn
+	db *gorm.DB
 	// hasDelays says that the table has not_before. A relay sets it once it has inspected the table.
 	inspected, hasDelays bool
 }
 
+// open returns the table where a write through db would go.
 func (t Table) open(db *gorm.DB) (*store, error) {
 	if err := gormx.CheckOpen(db); err != nil {
 		return nil, err
 	}
-	if db.Error != nil {
-		return nil, db.Error
-	}
-	s, err := t.storeFor(db.Name())
+	table, err := t.in(db.Name())
 	if err != nil {
 		return nil, err
 	}
-	s.conn = db.Statement.ConnPool
-	return s, nil
+	source, err := sqltable.Source(db.WithContext(db.Statement.Context).Table(string(t)))
+	if err != nil {
+		return nil, err
+	}
+	d := dialects[db.Name()]
+	table.Words = strings.NewReplacer("{now}", d.now)
+	return &store{dialect: d, Conn: &sqltable.Conn{Table: table, Pool: source.Statement.ConnPool, Guard: txstate.Send}, db: source}, nil
 }
 
-// onSource opens the table, outside any transaction, where db would send a write to it.
+// onSource opens the table for a call that takes no transaction.
 func (t Table) onSource(db *gorm.DB) (*store, error) {
 	s, err := t.open(db)
 	switch {
 	case err != nil:
 		return nil, err
-	case gormx.InTransaction(db):
+	case gormx.InTransaction(s.db):
 		return nil, fmt.Errorf("%w: of the outbox's calls, only Add and AddAfter take a transaction", applock.ErrInvalid)
 	case db.DryRun:
 		return nil, fmt.Errorf("%w: of the outbox's calls, only Add and AddAfter support DryRun", applock.ErrUnsupported)
 	}
-	s.conn = gormx.OnSource(db.WithContext(db.Statement.Context).Table(string(t))).Statement.ConnPool
 	return s, nil
-}
-
-// render fills in the table and the clock, and spells each ? as the driver wants it.
-func (s *store) render(query string) string {
-	lap := withoutDelays
-	if s.hasDelays {
-		lap = s.withDelays
-	}
-	return sqltable.NumberParameters(s.names.Replace(lap.Replace(query)), s.parameter)
 }
 
 func (s *store) updateOf(assignments, condition string) string {
 	return fmt.Sprintf(s.update, assignments, condition)
 }
 
-func (s *store) exec(ctx context.Context, query string, args ...any) (result sql.Result, err error) {
-	err = txstate.Send(s.conn, func() error {
-		if s.declares && slices.ContainsFunc(args, hasLength) {
-			result, err = sqltable.ExecDeclared(ctx, s.conn, s.render(query), args...)
-		} else {
-			result, err = s.conn.ExecContext(ctx, s.render(query), args...)
-		}
-		return err
-	})
-	return result, err
-}
-
-func hasLength(arg any) bool {
-	switch arg.(type) {
-	case string, []byte:
-		return true
-	}
-	return false
-}
-
-// change runs a statement and counts the rows that it changed.
-func (s *store) change(ctx context.Context, query string, args ...any) (int64, error) {
-	result, err := s.exec(ctx, query, args...)
-	if err != nil {
-		return 0, err
-	}
-	return result.RowsAffected()
-}
-
-// selectAll scans each row of a query into the fields of a new T.
-func selectAll[T any](ctx context.Context, s *store, fields func(*T) []any, query string, args ...any) (all []T, err error) {
-	// SQL Server gives up a read without locks if a row moves under it.
-	const dataMoved, tries = 601, 4
-	for range tries {
-		var raised interface{ SQLErrorNumber() int32 }
-		if all, err = selectOnce(ctx, s, fields, query, args); !errors.As(err, &raised) || raised.SQLErrorNumber() != dataMoved {
-			break
-		}
-	}
-	return all, err
-}
-
-func selectOnce[T any](ctx context.Context, s *store, fields func(*T) []any, query string, args []any) ([]T, error) {
-	rows, err := s.conn.QueryContext(ctx, s.render(query), args...)
-	if err != nil {
-		return nil, err
-	}
-	defer func() { _ = rows.Close() }()
-	var all []T
-	for rows.Next() {
-		var row T
-		if err := rows.Scan(fields(&row)...); err != nil {
-			return nil, err
-		}
-		all = append(all, row)
-	}
-	if err := rows.Err(); err != nil {
-		return nil, err
-	}
-	return all, nil
+func (s *store) findSeqs(ctx context.Context, query string, args ...any) ([]int64, error) {
+	return sqltable.Column[int64](ctx, s.Conn, query, args...)
 }
 
 // list returns "(?, ?, ...)" and its arguments for one or more values. It repeats the last
@@ -154,5 +85,5 @@ func (s *store) changeFound(ctx context.Context, condition string, args []any, s
 		return 0, err
 	}
 	marks, args := list(seqs)
-	return s.change(ctx, statement(marks), args...)
+	return s.Exec(ctx, statement(marks), args...)
 }

@@ -2,12 +2,9 @@ package outbox
 
 import (
 	"fmt"
-	"regexp"
-	"strings"
 
 	"gorm.io/gorm"
 
-	"github.com/gorm-applock/applock"
 	"github.com/gorm-applock/applock/internal/sqltable"
 )
 
@@ -18,7 +15,10 @@ type Table string
 // DefaultTable is the table of the package's functions.
 const DefaultTable Table = "applock_outbox"
 
-var tableName = regexp.MustCompile(`^([a-z_][a-z0-9_]{0,62}\.)?[a-z_][a-z0-9_]{0,62}$`)
+func (t Table) in(dialect string) (*sqltable.Table, error) {
+	const maxLength = 63
+	return sqltable.New(dialect, string(t), maxLength)
+}
 
 // Migrate creates [DefaultTable] if it is missing, or upgrades it. Call it at start-up. See
 // [Table.Migrate].
@@ -36,66 +36,42 @@ func (t Table) Migrate(db *gorm.DB) error {
 		return err
 	}
 	ctx := db.Statement.Context
-	probe := func(columns string) error {
-		_, err := s.exec(ctx, "SELECT "+columns+" FROM {table} WHERE 1 = 0")
-		return err
+	if err := s.Create(ctx, []string{s.create}, columns); err != nil {
+		return fmt.Errorf("outbox: migrate %s: %w", t, err)
 	}
-	if probe(columns) == nil {
-		schema, name := t.split()
-		// Only a warning, as such a table is sound while Add makes the IDs.
-		if unique, err := sqltable.HasUniqueKey(ctx, s.conn, db.Name(), schema, name, "id"); err == nil && !unique {
-			db.Logger.Warn(ctx, "outbox: %s has no unique key on id, so Add would take an ID twice; add one as DDL shows", t)
-		}
-		if probe("not_before") == nil {
-			return nil
-		}
-		// Another process may have won the race to upgrade it.
-		if err := s.addDelays(ctx); err != nil && probe("not_before") != nil {
-			db.Logger.Warn(ctx, "outbox: AddAfter will fail on %s until Migrate or UpgradeDDL has added its column not_before: %v", t, err)
-			return ctx.Err()
-		}
+	// Only a warning, as such a table is sound while Add makes the IDs.
+	if unique, err := s.HasUniqueKey(ctx, "id"); err == nil && !unique {
+		db.Logger.Warn(ctx, "outbox: %s has no unique key on id, so Add would take an ID twice; add one as DDL shows", t)
+	}
+	if s.Probe(ctx, "not_before") == nil {
 		return nil
 	}
-	// One statement makes the table and its indexes, so whoever loses a race to create it
-	// finds it whole.
-	_, createErr := s.exec(ctx, s.create)
-	switch err := probe(columns); {
-	case err == nil:
-		return nil
-	case createErr != nil:
-		return fmt.Errorf("outbox: create %s: %w", t, createErr)
-	default:
-		return fmt.Errorf("outbox: %s exists, but cannot be read as an outbox table: %w", t, err)
+	// Another process may have won the race to upgrade it.
+	if err := s.Alter(ctx, s.upgrade); err != nil && s.Probe(ctx, "not_before") != nil {
+		db.Logger.Warn(ctx, "outbox: AddAfter will fail on %s until Migrate or UpgradeDDL has added its column not_before: %v", t, err)
 	}
+	return ctx.Err()
 }
 
-// DDL returns the statement that creates [DefaultTable], for "sqlserver", "postgres", "mysql" or
-// "sqlite". See [Table.DDL].
-func DDL(dialect string) (string, error) { return DefaultTable.DDL(dialect) }
-
-// DDL returns the statement with which Migrate creates the table, for a GORM dialect's name: "sqlserver",
-// "postgres", "mysql" or "sqlite".
-func (t Table) DDL(dialect string) (string, error) {
-	s, err := t.storeFor(dialect)
+// Script returns the SQL that creates the table, as text for a migration file of goose or a tool
+// like it. dialect is a GORM dialect's name: "sqlserver", "postgres", "mysql" or "sqlite". Each
+// statement ends with a semicolon, has none inside, and is safe to repeat.
+func (t Table) Script(dialect string) (string, error) {
+	table, err := t.in(dialect)
 	if err != nil {
 		return "", err
 	}
-	return s.render(s.create), nil
+	return table.Script([]string{dialects[dialect].create}), nil
 }
 
-// storeFor returns a store that has no connection yet.
-func (t Table) storeFor(name string) (*store, error) {
-	if !tableName.MatchString(string(t)) {
-		return nil, fmt.Errorf("%w: outbox table %q must be name or schema.name, each 1 to 63 of a-z, 0-9 and _, not starting with a digit", applock.ErrInvalid, t)
+// DDL returns the statement that creates [DefaultTable]. See [Table.DDL].
+func DDL(dialect string) (string, error) { return DefaultTable.DDL(dialect) }
+
+// DDL returns the one statement of [Table.Script], without its semicolon.
+func (t Table) DDL(dialect string) (string, error) {
+	table, err := t.in(dialect)
+	if err != nil {
+		return "", err
 	}
-	d, ok := dialects[name]
-	if !ok {
-		return nil, fmt.Errorf("%w: outbox does not know the dialect %q", applock.ErrUnsupported, name)
-	}
-	open, shut := d.quotes[:1], d.quotes[1:]
-	schema, table := t.split()
-	if schema != "" {
-		schema = open + schema + shut + "."
-	}
-	return &store{dialect: d, names: strings.NewReplacer("{table}", schema+open+table+shut, "{schema}", schema, "{name}", table, "{now}", d.now)}, nil
+	return table.Render(dialects[dialect].create), nil
 }

@@ -5,6 +5,7 @@ import (
 	"strings"
 	"sync"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -51,7 +52,7 @@ func TestMigrateRefuses(t *testing.T) {
 		require.ErrorIs(t, db.Transaction(outbox.Migrate), applock.ErrInvalid)
 		require.ErrorIs(t, outbox.Migrate(db.Session(&gorm.Session{DryRun: true})), applock.ErrUnsupported)
 		require.NoError(t, db.Exec("CREATE TABLE applock_outbox (other int)").Error)
-		require.ErrorContains(t, outbox.Migrate(db), "cannot be read as an outbox table")
+		require.ErrorContains(t, outbox.Migrate(db), "its columns cannot be read")
 		require.NoError(t, db.Exec("CREATE TABLE keyless (seq int PRIMARY KEY, id int, topic int, msg_key int, payload int, "+
 			"created_at int, due_at int, delivered_at int, lease int, attempts int, last_error int)").Error)
 		log := &warnings{Interface: logger.Discard}
@@ -83,6 +84,21 @@ func TestDDLInASchema(t *testing.T) {
 		purged, err := table.Purge(db, 0)
 		require.NoError(t, err)
 		require.EqualValues(t, 1, purged)
+	})
+}
+
+// Migration tools run a file one statement at a time, and end each at a semicolon.
+func TestScript(t *testing.T) {
+	testdb.Each(t, func(t *testing.T, d *testdb.Database) {
+		db, log := d.Open(t), &warnings{Interface: logger.Discard}
+		script, err := outbox.DefaultTable.Script(db.Name())
+		require.NoError(t, err)
+		for statement := range strings.SplitSeq(strings.TrimSuffix(script+script, ";\n"), ";") {
+			require.NoError(t, db.Exec(statement).Error)
+		}
+		require.NoError(t, addAfter(db, time.Hour, outbox.Message{}))
+		require.NoError(t, outbox.Migrate(db.Session(&gorm.Session{Logger: log})))
+		require.Empty(t, log.text.String())
 	})
 }
 

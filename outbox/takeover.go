@@ -7,6 +7,8 @@ import (
 	"math/rand/v2"
 	"slices"
 	"time"
+
+	"github.com/gorm-applock/applock/internal/sqltable"
 )
 
 // A message whose lease ended without a result may have killed its relay, or may only have been
@@ -87,7 +89,7 @@ func (d *dispatcher) reportTakeover(ctx context.Context, m leased) {
 // findSuspects returns those of the candidates whose lease has ended without a result.
 func (s *store) findSuspects(ctx context.Context, candidates []int64) ([]leased, error) {
 	marks, seqs := list(candidates)
-	return selectAll(ctx, s, func(m *leased) []any { return []any{&m.seq, &m.ID, &m.token, &m.attempts} },
+	return sqltable.Select(ctx, s.Conn, func(m *leased) []any { return []any{&m.seq, &m.ID, &m.token, &m.attempts} },
 		s.read+"SELECT seq, id, lease, attempts FROM {table}"+s.committed+" WHERE seq IN "+marks+" AND lease IS NOT NULL AND due_at <= {now} ORDER BY seq", seqs...)
 }
 
@@ -98,7 +100,7 @@ func (s *store) takeOver(ctx context.Context, m leased, d time.Duration) ([]leas
 	if m.token < 0 {
 		set += ", attempts = attempts + 1, last_error = '" + errNoResult.Error() + "'"
 	}
-	n, err := s.change(ctx, s.updateOf(set, "seq = ? AND lease = ?"), token, d.Milliseconds(), m.seq, m.token)
+	n, err := s.Exec(ctx, s.updateOf(set, "seq = ? AND lease = ?"), token, d.Milliseconds(), m.seq, m.token)
 	if n == 0 || err != nil {
 		return nil, err
 	}

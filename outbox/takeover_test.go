@@ -8,6 +8,7 @@ import (
 	"os/exec"
 	"slices"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -211,3 +212,41 @@ func TestBusyKeyHoldsUpNoOther(t *testing.T) {
 		require.NotEqual(t, "100", m.Topic)
 	}
 }
+
+func TestTwoRelaysNeverTakeOneMessageOver(t *testing.T) {
+	testdb.Each(t, func(t *testing.T, d *testdb.Database) {
+		db, first, second := open(t, d), newGate(), newGate()
+		add(t, db, outbox.Message{ID: "a"}, outbox.Message{ID: "b"})
+		require.NoError(t, db.Exec("UPDATE applock_outbox SET lease = 42").Error)
+		start(t, db, first.deliver, outbox.Concurrency(1))
+		require.Equal(t, "a", receive(t, first.inbox).ID) // and it has noted b for its next turn
+		start(t, d.Open(t), second.deliver, outbox.Concurrency(1))
+		require.Equal(t, "b", receive(t, second.inbox).ID)
+
+		close(first.opened)
+		add(t, db, outbox.Message{ID: "end"})
+		require.Equal(t, "end", receive(t, first.inbox).ID)
+	})
+}
+
+// Two older messages of the key appear between a claim and its read-ahead, as after a slow commit.
+func TestReadAheadKeepsTheOrderOfALateCommit(t *testing.T) {
+	testdb.Each(t, func(t *testing.T, d *testdb.Database) {
+		db, in := open(t, d), newInbox()
+		add(t, db, outbox.Message{ID: "late 1", Key: "k"}, outbox.Message{ID: "late 2", Key: "k"})
+		require.NoError(t, db.Exec("UPDATE applock_outbox SET delivered_at = 1").Error)
+		add(t, db, outbox.Message{ID: "1", Key: "k"}, outbox.Message{ID: "2", Key: "k"}, outbox.Message{ID: "3", Key: "k"})
+		appear := sync.OnceValue(func() error {
+			return db.Exec("UPDATE applock_outbox SET delivered_at = 0 WHERE delivered_at = 1").Error
+		})
+		start(t, hooked(t, d, func(query string) error {
+			if isReadAhead(query) {
+				return appear()
+			}
+			return nil
+		}), in.deliver)
+		require.Equal(t, []string{"1", "2", "late 1", "late 2", "3"}, in.ids(t, 5))
+	})
+}
+
+func isReadAhead(query string) bool { return strings.Contains(query, " AND msg_key BETWEEN ") }

@@ -7,6 +7,7 @@ import (
 	"gorm.io/gorm"
 
 	"github.com/gorm-applock/applock"
+	"github.com/gorm-applock/applock/internal/sqltable"
 )
 
 // Stats describes the committed messages that have not been delivered.
@@ -44,7 +45,7 @@ func (t Table) Backlog(db *gorm.DB) (Stats, error) {
 	) h JOIN {table} m` + s.committed + ` ON m.seq = h.seq
 ), ?)
 FROM {table}` + s.committed + " WHERE delivered_at = 0"
-	rows, err := selectAll(db.Statement.Context, s, func(r *[3]int64) []any { return []any{&r[0], &r[1], &r[2]} }, query, 0)
+	rows, err := sqltable.Select(db.Statement.Context, s.Conn, func(r *[3]int64) []any { return []any{&r[0], &r[1], &r[2]} }, query, 0)
 	if err != nil {
 		return Stats{}, fmt.Errorf("outbox: measure the backlog of %s: %w", t, err)
 	}

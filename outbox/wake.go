@@ -3,13 +3,13 @@ package outbox
 import (
 	"database/sql"
 	"errors"
-	"strings"
 	"sync"
 
 	"gorm.io/gorm"
 
 	"github.com/gorm-applock/applock"
 	"github.com/gorm-applock/applock/internal/gormx"
+	"github.com/gorm-applock/applock/internal/sqltable"
 )
 
 // Wake makes the relay look for messages now, and not at its next poll. It never blocks, and any
@@ -28,10 +28,10 @@ type address struct {
 	dialect, schema, name string
 }
 
-func (t Table) addressOn(db *gorm.DB, conn gorm.ConnPool) address {
-	conn, _ = gormx.Unwrap(conn)
-	schema, name := t.split()
-	return address{gormx.SQLDB(db.Config, conn), db.Name(), schema, name}
+func (t Table) addressOn(source *gorm.DB) address {
+	conn, _ := gormx.Unwrap(source.Statement.ConnPool)
+	schema, name := sqltable.Split(string(t))
+	return address{gormx.SQLDB(source.Config, conn), source.Name(), schema, name}
 }
 
 // mayBe reports whether a and b can be one table. Two pools may lead to one database.
@@ -44,8 +44,8 @@ var running sync.Map
 
 // wakeAfterCommit has tx's commit wake the table's relays. If the plugin cannot see that commit,
 // they find the messages by polling.
-func (t Table) wakeAfterCommit(tx *gorm.DB) error {
-	err := applock.AfterCommit(tx, t.addressOn(tx, tx.Statement.ConnPool).wakeRelays)
+func (a address) wakeAfterCommit(tx *gorm.DB) error {
+	err := applock.AfterCommit(tx, a.wakeRelays)
 	if errors.Is(err, applock.ErrUnsupported) || errors.Is(err, applock.ErrNotInstalled) {
 		return nil
 	}
@@ -70,11 +70,4 @@ func (a address) wakeRelays() {
 	for _, r := range same {
 		r.Wake()
 	}
-}
-
-func (t Table) split() (schema, name string) {
-	if schema, name, qualified := strings.Cut(string(t), "."); qualified {
-		return schema, name
-	}
-	return "", string(t)
 }
