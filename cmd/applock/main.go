@@ -1,3 +1,6 @@
+// As a shell does, run finds a command through a relative entry of PATH.
+//go:debug execerrdot=0
+
 // Applock lists the application locks of a database, ends their holders, and runs a command under
 // a lock. Run applock -h for its usage.
 package main
@@ -11,6 +14,8 @@ import (
 	"regexp"
 	"slices"
 	"strings"
+
+	"github.com/gorm-applock/applock"
 )
 
 const usage = `Usage: applock COMMAND [flags] [arguments]
@@ -71,16 +76,19 @@ type invocation struct {
 func (in invocation) names() []string { return slices.Concat(in.args, in.rest) }
 
 func main() {
-	serveAsWatchdog()
 	err := dispatch(os.Args[1:])
 	if err == nil {
 		return
 	}
 	exit := exitError{exitFailure, err}
+	if errors.Is(err, applock.ErrInvalid) {
+		exit.code = exitUsage
+	}
 	errors.As(err, &exit)
 	if exit.err != nil {
 		warn(exit.err)
 	}
+	raiseInterrupt(err)
 	os.Exit(exit.code)
 }
 
@@ -114,6 +122,11 @@ func dispatch(args []string) error {
 		return nil
 	} else if err != nil {
 		return usageError("%s; run applock %s -h", withoutSecrets(err.Error()), args[0])
+	}
+	if slices.Contains(in.args, "") {
+		return usageError("the name is empty")
+	} else if in.principal == "" {
+		return usageError("-principal is empty")
 	}
 	return action(in)
 }

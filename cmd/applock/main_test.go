@@ -168,7 +168,7 @@ func TestMistakesGiveOneLineAndNoPassword(t *testing.T) {
 		{"then --", []string{"run", "a", "true"}},
 		{"one name", []string{"kill"}},
 		{"one name", []string{"key"}},
-		{"invalid", []string{"key", ""}},
+		{"the name is empty", []string{"key", ""}},
 		{"APPLOCK_DSN", []string{"ls"}},
 		{"no known form", ls("s3cret")},
 		{"SQLite", ls("app.db")},

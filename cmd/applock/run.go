@@ -1,14 +1,10 @@
 package main
 
 import (
-	"context"
 	"errors"
 	"flag"
-	"fmt"
 	"io/fs"
-	"os"
 	"os/exec"
-	"os/signal"
 	"strconv"
 	"time"
 
@@ -17,9 +13,9 @@ import (
 
 const runHelp = `Usage: applock run [flags] name -- command [argument...]
 
-Waits for a session lock on the name, and holds it until the command exits. The command gets
-this program's input, output and signals. If the lock is lost, the command and its children are
-told to stop, and killed after -grace.
+Waits for a session lock on the name, and holds it until the command and its children have exited.
+The command gets this program's input, output, terminal and signals. If the lock is lost, the
+command and its children are told to stop, and killed after -grace.
 
 The exit code is the command's, 128 plus the number of the signal that ended it, or:
   75   the name stayed busy for -timeout, and the command did not run
@@ -29,6 +25,14 @@ The exit code is the command's, 128 plus the number of the signal that ended it,
   127  the command was not found
 `
 
+// job is what runs under the lock.
+type job struct {
+	args  []string
+	grace time.Duration
+	// leavesChildren ends the job with the command itself.
+	leavesChildren bool
+}
+
 func run(flags *flag.FlagSet) func(invocation) error {
 	timeout, heartbeat, grace := applock.Forever, 2*time.Second, 5*time.Second
 	flags.Func("timeout", "give up after this `time`, such as 30s; 0 does not wait (default: no limit)", setDuration(&timeout))
@@ -36,28 +40,37 @@ func run(flags *flag.FlagSet) func(invocation) error {
 	flags.Func("grace", "the `time` that the command has to stop after a loss (default 5s)", setDuration(&grace))
 	slots := flags.Int("slots", 1, "let this `number` of commands hold the name at once")
 	announce := flags.Bool("announce", false, "let ls, and the server's other users, read the name")
+	leave := flags.Bool("close", false, "free the lock when the command exits, even if its children run on, as a daemon does")
 	return func(in invocation) error {
 		if len(in.args) != 1 || len(in.rest) == 0 {
 			return usageError("run takes a name, then --, then a command; run applock run -h")
+		}
+		if *slots < 1 {
+			return usageError("-slots must be at least 1")
+		} else if heartbeat == 0 {
+			return usageError("-heartbeat must be more than 0")
 		}
 		if _, err := exec.LookPath(in.rest[0]); err != nil {
 			return cannotStart(err)
 		}
 		db, err := in.connect()
-		if err != nil {
-			return exitError{exitRunFailure, err}
-		}
-		opts := []applock.Option{applock.Timeout(timeout), applock.Heartbeat(heartbeat), applock.Slots(*slots)}
-		if *announce {
-			opts = append(opts, applock.Announce())
-		}
-		held, err := applock.LockSession(db, in.args[0], opts...)
-		if errors.Is(err, applock.ErrTimeout) {
-			return exitError{exitBusy, fmt.Errorf("%q is busy", in.args[0])}
+		if errors.Is(err, applock.ErrInvalid) {
+			return err
 		} else if err != nil {
 			return exitError{exitRunFailure, err}
 		}
-		outcome := supervise(held.Context(), in.rest, grace)
+		r := request{db, in.args[0], []applock.Option{applock.Heartbeat(heartbeat), applock.Slots(*slots)}}
+		if *announce {
+			r.opts = append(r.opts, applock.Announce())
+		}
+		if err := r.check(); err != nil {
+			return err
+		}
+		held, err := r.await(timeout)
+		if err != nil {
+			return err
+		}
+		outcome := job{in.rest, grace, *leave}.supervise(held.Context())
 		if err := held.Release(); errors.Is(err, applock.ErrLockLost) {
 			return exitError{exitLost, err}
 		} else if err != nil {
@@ -85,38 +98,4 @@ func cannotStart(err error) error {
 		return exitError{exitNotFound, err}
 	}
 	return exitError{exitCannotRun, err}
-}
-
-// supervise runs a command until it exits or ctx ends.
-func supervise(ctx context.Context, args []string, grace time.Duration) error {
-	signals := make(chan os.Signal, len(forwarded))
-	for _, s := range forwarded {
-		if !signal.Ignored(s) { // as by nohup
-			signal.Notify(signals, s)
-		}
-	}
-	defer signal.Stop(signals)
-	cmd := exec.Command(args[0], args[1:]...)
-	cmd.Stdin, cmd.Stdout, cmd.Stderr = os.Stdin, os.Stdout, os.Stderr
-	group, err := startGroup(cmd)
-	if err != nil {
-		return cannotStart(err)
-	}
-	defer group.close()
-	exited := make(chan error, 1)
-	go func() { exited <- cmd.Wait() }()
-	for {
-		select {
-		case s := <-signals:
-			group.signal(s)
-		case <-ctx.Done():
-			group.stop(grace)
-			return <-exited
-		case err := <-exited:
-			if exit := new(exec.ExitError); errors.As(err, &exit) {
-				return exitError{code: exitCode(exit.ProcessState)}
-			}
-			return err
-		}
-	}
 }
