@@ -60,13 +60,27 @@ func New(tb testing.TB, e Engine) *Database {
 // NewPrivate creates a database on a throwaway server of its own, which Restart may crash.
 func NewPrivate(tb testing.TB, e Engine) *Database {
 	tb.Helper()
-	skipUnlisted(tb, e)
-	s, err := throwaway(e)
-	need(tb, string(e), err)
-	tb.Cleanup(s.close)
-	d := s.newDatabase(tb)
+	d := privateServer(tb, e, string(e)).newDatabase(tb)
 	d.private = true
 	return d
+}
+
+// privateServer starts a server that lasts for the test. APPLOCK_TEST_REQUIRE knows it by name.
+func privateServer(tb testing.TB, e Engine, name string, args ...string) *server {
+	tb.Helper()
+	skipUnlisted(tb, e)
+	s, err := throwaway(e, args...)
+	need(tb, name, err)
+	tb.Cleanup(s.close)
+	return s
+}
+
+// on returns the same database on another server of its cluster.
+func (d *Database) on(tb testing.TB, s *server) *Database {
+	tb.Helper()
+	moved := d.via(tb, s.process.address())
+	moved.server = s
+	return moved
 }
 
 func (s *server) newDatabase(tb testing.TB) *Database {
@@ -78,12 +92,16 @@ func (s *server) newDatabase(tb testing.TB) *Database {
 		Babelfish: strings.Contains(s.version, "Babelfish"), MariaDB: strings.Contains(s.version, "MariaDB")}
 	var snapshot string
 	if s.engine == SQLServer {
+		s.ddl.Lock()
+		defer s.ddl.Unlock()
 		snapshot, err = snapshotSetting(d.Babelfish)
 		require.NoError(tb, err)
 	}
-	s.ddl.Lock()
-	defer s.ddl.Unlock()
-	require.NoError(tb, s.admin.Exec("CREATE DATABASE "+name).Error)
+	statement := "CREATE DATABASE " + name
+	if s.copiesFiles {
+		statement += " STRATEGY FILE_COPY"
+	}
+	require.NoError(tb, s.admin.Exec(statement).Error)
 	if snapshot != "" { // now, as it waits until the database has no other connection
 		require.NoError(tb, s.admin.Exec("ALTER DATABASE "+name+" SET READ_COMMITTED_SNAPSHOT "+snapshot).Error)
 	}
@@ -92,14 +110,23 @@ func (s *server) newDatabase(tb testing.TB) *Database {
 
 // drop is best effort. It first ends the sessions that a test left, which would block it.
 func (d *Database) drop(tb testing.TB) {
-	d.server.ddl.Lock()
-	defer d.server.ddl.Unlock()
+	if d.Engine == SQLServer {
+		d.server.ddl.Lock()
+		defer d.server.ddl.Unlock()
+	}
 	ctx, cancel := context.WithTimeout(context.Background(), dropTimeout)
 	defer cancel()
 	admin := d.server.admin.WithContext(ctx)
 	statement := "DROP DATABASE " + d.name
 	switch {
 	case d.Engine == Postgres:
+		// DROP sleeps for 100 ms if it finds a session, even one that is closing.
+		for range 20 {
+			if admin.Exec("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE datname = ?", d.name).RowsAffected == 0 {
+				break
+			}
+			time.Sleep(2 * time.Millisecond)
+		}
 		statement += " WITH (FORCE)"
 	case d.Engine == SQLServer && !d.Babelfish:
 		// KILL does not wait for the session's end, and the id of a closed one may already be another test's.
@@ -171,17 +198,23 @@ func (d *Database) Proxied(tb testing.TB) (*Database, *Proxy) {
 	if d.Engine == SQLite {
 		tb.Skip("SQLite has no wire")
 	}
-	target, err := addressOf(d.Engine, d.DSN)
-	require.NoError(tb, err)
-	p := startProxy(tb, d.Engine, target)
+	p := startProxy(tb, d)
 	return d.via(tb, p.listener.Addr().String()), p
 }
 
-// Restart crashes a private server, and returns when it accepts connections again.
-func (d *Database) Restart(tb testing.TB) {
+// WithFallback returns the same PostgreSQL database with other's address as the DSN's second host.
+// The DSN asks for a server that takes writes.
+func (d *Database) WithFallback(tb testing.TB, other *Database) *Database {
 	tb.Helper()
-	require.True(tb, d.private, "only a database from NewPrivate may be restarted")
-	d.server.disconnect()
-	d.server.process.crash()
-	require.NoError(tb, d.server.launch())
+	require.Equal(tb, Postgres, d.Engine, "only PostgreSQL's driver takes several hosts")
+	both := d.via(tb, d.address(tb)+","+other.address(tb))
+	both.DSN += "&target_session_attrs=read-write"
+	return both
+}
+
+func (d *Database) address(tb testing.TB) string {
+	tb.Helper()
+	address, err := addressOf(d.Engine, d.DSN)
+	require.NoError(tb, err)
+	return address
 }

@@ -6,7 +6,6 @@ import (
 	"os"
 	"slices"
 	"testing"
-	"time"
 
 	"github.com/stretchr/testify/require"
 	"go.uber.org/goleak"
@@ -46,14 +45,6 @@ func countRows(t *testing.T, d *Database) (n int64) {
 	t.Helper()
 	require.NoError(t, d.Open(t).Table("items").Count(&n).Error)
 	return n
-}
-
-// await polls, as a server gives no signal when its views change.
-func await(t *testing.T, what string, happened func() bool) {
-	t.Helper()
-	for deadline := time.Now().Add(10 * time.Second); !happened(); time.Sleep(5 * time.Millisecond) {
-		require.True(t, time.Now().Before(deadline), "gave up waiting for %s", what)
-	}
 }
 
 func TestDatabasesAreSeparate(t *testing.T) {

@@ -15,6 +15,7 @@ type link struct {
 	ctx    context.Context // ends when the link is closed
 	cancel context.CancelFunc
 
+	frozen      atomic.Bool
 	awaitsReply atomic.Bool
 	onReply     atomic.Pointer[commitFault]
 
@@ -33,13 +34,13 @@ func (l *link) close() {
 	_ = l.client.Close()
 }
 
-func (l *link) serve(target string) {
+func (l *link) serve() {
 	defer l.close()
 	l.restartIdleClock()
 	if !l.awaitFlow() {
 		return
 	}
-	server, err := new(net.Dialer).DialContext(l.ctx, "tcp", target)
+	server, err := new(net.Dialer).DialContext(l.ctx, "tcp", *l.proxy.target.Load())
 	if err != nil {
 		return
 	}
@@ -72,6 +73,9 @@ func (l *link) awaitFlow() bool {
 	select {
 	case <-l.proxy.flowing():
 	case <-l.ctx.Done():
+	}
+	if l.frozen.Load() {
+		<-l.ctx.Done()
 	}
 	return l.ctx.Err() == nil
 }

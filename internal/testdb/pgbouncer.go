@@ -30,7 +30,7 @@ func (d *Database) Bounced(tb testing.TB) *Database {
 		"auth_type = any\npool_mode = transaction\ndefault_pool_size = 60\nmax_client_conn = 400\n", d.name, target, p.port)
 	require.NoError(tb, os.WriteFile(p.path("pgbouncer.ini"), []byte(config), 0o644))
 	p.command = []string{"pgbouncer", p.path("pgbouncer.ini")}
-	address := net.JoinHostPort("127.0.0.1", p.port)
+	address := p.address()
 	need(tb, "pgbouncer", p.start(func() error {
 		conn, err := net.Dial("tcp", address)
 		if err == nil {

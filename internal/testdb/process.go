@@ -20,13 +20,24 @@ type process struct {
 	exited  chan struct{}
 }
 
-func newProcess() (*process, error) {
+func freePort() (string, error) {
 	listener, err := net.Listen("tcp", "127.0.0.1:0")
+	if err != nil {
+		return "", err
+	}
+	return portOf(listener), listener.Close()
+}
+
+func portOf(listener net.Listener) string {
+	_, port, _ := net.SplitHostPort(listener.Addr().String())
+	return port
+}
+
+func newProcess() (*process, error) {
+	port, err := freePort()
 	if err != nil {
 		return nil, err
 	}
-	_, port, _ := net.SplitHostPort(listener.Addr().String())
-	_ = listener.Close()
 	dir, err := os.MkdirTemp("", "applock-testdb-")
 	if err != nil {
 		return nil, err
@@ -36,6 +47,8 @@ func newProcess() (*process, error) {
 
 func (p *process) path(name string) string { return filepath.Join(p.dir, name) }
 
+func (p *process) address() string { return "127.0.0.1:" + p.port }
+
 // prepare finds a program on the path or where Debian keeps it.
 func (p *process) prepare(name string, args ...string) (*exec.Cmd, error) {
 	postgres, _ := filepath.Glob("/usr/lib/postgresql/*/bin/" + name)
@@ -43,7 +56,7 @@ func (p *process) prepare(name string, args ...string) (*exec.Cmd, error) {
 	for _, candidate := range append([]string{name, "/usr/sbin/" + name}, postgres...) {
 		if path, err := exec.LookPath(candidate); err == nil {
 			cmd := exec.Command(path, args...)
-			cmd.Dir, cmd.SysProcAttr = p.dir, serverAttributes()
+			cmd.Dir, cmd.SysProcAttr = p.dir, serverAttributes(name)
 			return cmd, nil
 		}
 	}
@@ -64,7 +77,7 @@ func (p *process) run(name string, args ...string) error {
 // start returns once ready does. After a crash the server may refuse to start until the
 // last of its old children has gone, so an exit is tried again.
 func (p *process) start(ready func() error) (err error) {
-	for deadline := time.Now().Add(startTimeout); time.Now().Before(deadline); time.Sleep(25 * time.Millisecond) {
+	for deadline := time.Now().Add(startTimeout); time.Now().Before(deadline); time.Sleep(10 * time.Millisecond) {
 		select {
 		case <-p.exited:
 			p.running = nil

@@ -8,25 +8,25 @@ import (
 // nobody is whom the servers run as if the tests run as root, which they refuse.
 const nobody = 65534
 
-func serverAttributes() *syscall.SysProcAttr {
-	attributes := &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
+func serverAttributes(program string) *syscall.SysProcAttr {
+	attributes := &syscall.SysProcAttr{Pdeathsig: crashSignal(program)}
 	if os.Geteuid() == 0 {
 		attributes.Credential = &syscall.Credential{Uid: nobody, Gid: nobody}
 	}
 	return attributes
 }
 
-func handOver(dir string) error {
+func handOver(path string) error {
 	if os.Geteuid() != 0 {
 		return nil
 	}
-	return os.Chown(dir, nobody, nobody)
+	return os.Chown(path, nobody, nobody)
 }
 
-// crashSignal is PostgreSQL's immediate shutdown, which also ends its children, or a kill.
-func crashSignal(program string) os.Signal {
-	if program == "postgres" {
+// crashSignal is an immediate shutdown, which also ends a server's children, or a kill.
+func crashSignal(program string) syscall.Signal {
+	if program == "postgres" || program == "pgpool" {
 		return syscall.SIGQUIT
 	}
-	return os.Kill
+	return syscall.SIGKILL
 }

@@ -7,7 +7,7 @@ import (
 	"syscall"
 )
 
-func serverAttributes() *syscall.SysProcAttr { return nil }
+func serverAttributes(string) *syscall.SysProcAttr { return nil }
 
 func handOver(string) error { return nil }
 

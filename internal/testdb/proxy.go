@@ -17,6 +17,7 @@ type Proxy struct {
 	listener   net.Listener
 	closed     <-chan struct{}
 	running    sync.WaitGroup
+	target     atomic.Pointer[string]
 	roundTrips atomic.Int64
 	latency    atomic.Int64
 	idleLimit  atomic.Int64
@@ -31,15 +32,16 @@ type Proxy struct {
 // commitFault's steps run on either side of the server, and say whether to go on.
 type commitFault struct{ before, after func() bool }
 
-func startProxy(tb testing.TB, e Engine, target string) *Proxy {
+func startProxy(tb testing.TB, target *Database) *Proxy {
 	tb.Helper()
 	listener, err := net.Listen("tcp", "127.0.0.1:0")
 	require.NoError(tb, err)
 	// Not the test's context, which ends before clean-ups that may still need the proxy.
 	ctx, stop := context.WithCancel(context.Background())
-	p := &Proxy{engine: e, listener: listener, closed: ctx.Done(), links: map[*link]bool{}, flows: make(chan struct{})}
+	p := &Proxy{engine: target.Engine, listener: listener, closed: ctx.Done(), links: map[*link]bool{}, flows: make(chan struct{})}
 	close(p.flows)
-	p.running.Go(func() { p.accept(ctx, target) })
+	p.PointAt(tb, target)
+	p.running.Go(func() { p.accept(ctx) })
 	tb.Cleanup(func() {
 		_ = listener.Close()
 		stop()
@@ -48,7 +50,7 @@ func startProxy(tb testing.TB, e Engine, target string) *Proxy {
 	return p
 }
 
-func (p *Proxy) accept(ctx context.Context, target string) {
+func (p *Proxy) accept(ctx context.Context) {
 	for {
 		client, err := p.listener.Accept()
 		if err != nil {
@@ -59,7 +61,7 @@ func (p *Proxy) accept(ctx context.Context, target string) {
 		p.links[l] = true
 		p.mu.Unlock()
 		p.running.Go(func() {
-			l.serve(target)
+			l.serve()
 			p.mu.Lock()
 			defer p.mu.Unlock()
 			delete(p.links, l)
@@ -87,6 +89,18 @@ func (p *Proxy) RoundTrips() int64 { return p.roundTrips.Load() }
 
 // SetLatency adds that much to every round trip. The request bears all of it.
 func (p *Proxy) SetLatency(roundTrip time.Duration) { p.latency.Store(int64(roundTrip)) }
+
+// PointAt sends new connections to the server of target, as a change in DNS does. Current ones
+// stay where they are.
+func (p *Proxy) PointAt(tb testing.TB, target *Database) {
+	tb.Helper()
+	address := target.address(tb)
+	p.target.Store(&address)
+}
+
+// Freeze silences the current connections, as when a virtual IP has moved away from their server.
+// Only Cut ends them. New connections work; Stall silences those too.
+func (p *Proxy) Freeze() { p.eachLink(func(l *link) { l.frozen.Store(true) }) }
 
 // Cut closes every current connection.
 func (p *Proxy) Cut() { p.eachLink((*link).close) }

@@ -79,6 +79,19 @@ func TestStallHidesAClose(t *testing.T) {
 	}, Postgres, MySQL)
 }
 
+func TestFreezeSparesNewConnections(t *testing.T) {
+	Each(t, func(t *testing.T, d *Database) {
+		proxied, p := d.Proxied(t)
+		old := session(t, proxied)
+		p.Freeze()
+		mustExec(t, session(t, proxied), "SELECT 1")
+		ctx, cancel := context.WithTimeout(t.Context(), 50*time.Millisecond)
+		defer cancel()
+		require.Error(t, old.PingContext(ctx))
+		require.Len(t, d.Sessions(t), 2)
+	}, Postgres, MySQL)
+}
+
 func TestCutAtCommit(t *testing.T) {
 	for afterServerGotIt, rows := range map[bool]int64{false: 0, true: 1} {
 		t.Run(fmt.Sprintf("afterServerGotIt=%t", afterServerGotIt), func(t *testing.T) {

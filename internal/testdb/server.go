@@ -16,7 +16,9 @@ type server struct {
 	dsn     string
 	version string
 	admin   *gorm.DB
-	// ddl has databases created and dropped in turn, which Babelfish needs.
+	// copiesFiles says that CREATE DATABASE is cheaper with checkpoints than through PostgreSQL's log.
+	copiesFiles bool
+	// ddl has SQL Server's databases created and dropped in turn, which Babelfish needs.
 	ddl     sync.Mutex
 	process *process // nil for an existing server
 }
@@ -34,7 +36,21 @@ func sharedServer(e Engine) (*server, error) {
 	return s, nil
 }
 
-func throwaway(e Engine) (*server, error) {
+// throwaway starts a server of its own, with more arguments.
+func throwaway(e Engine, args ...string) (*server, error) {
+	s, err := unstarted(e)
+	if err != nil {
+		return nil, err
+	}
+	s.process.command = append(s.process.command, args...)
+	if err := s.launch(); err != nil {
+		s.close()
+		return nil, err
+	}
+	return s, nil
+}
+
+func unstarted(e Engine) (*server, error) {
 	prepare, ok := map[Engine]func(*process) (string, error){Postgres: preparePostgres, MySQL: prepareMariaDB}[e]
 	if !ok {
 		return nil, fmt.Errorf("%w: it cannot be started by the tests", errAbsent)
@@ -44,33 +60,33 @@ func throwaway(e Engine) (*server, error) {
 		return nil, err
 	}
 	s := &server{engine: e, process: p}
-	if s.dsn, err = prepare(p); err == nil {
-		err = s.launch()
-	}
-	if err != nil {
+	if s.dsn, err = prepare(p); err != nil {
 		s.close()
 		return nil, err
 	}
 	return s, nil
 }
 
+// The servers never wait for the disk. What they commit outlives their crash, but not the machine's.
+
 func preparePostgres(p *process) (dsn string, err error) {
-	if err := p.run("initdb", "-D", p.path("data"), "-U", "postgres", "-A", "trust", "-E", "UTF8", "--locale=C", "--no-sync"); err != nil {
-		return "", err
-	}
 	p.command = []string{"postgres", "-D", p.path("data"), "-h", "127.0.0.1", "-p", p.port, "-k", "", "-F", "-N", "400",
-		"--max_locks_per_transaction=256", "--deadlock_timeout=100ms", "--full_page_writes=off"}
-	return "postgres://postgres@127.0.0.1:" + p.port + "/postgres?sslmode=disable", nil
+		"--max_locks_per_transaction=256", "--deadlock_timeout=100ms", "--full_page_writes=off", "--shared_buffers=32MB",
+		"--wal_init_zero=off", "--wal_keep_size=64MB", "--log_checkpoints=off", "--checkpoint_flush_after=0", "--bgwriter_flush_after=0",
+		"--wal_retrieve_retry_interval=100ms"}
+	return "postgres://postgres@" + p.address() + "/postgres?sslmode=disable",
+		p.install("initdb", "-D", "data", "-U", "postgres", "-A", "trust", "-E", "UTF8", "--locale=C", "--no-sync", "--wal-segsize=1")
 }
 
 func prepareMariaDB(p *process) (dsn string, err error) {
-	common := []string{"--no-defaults", "--datadir=" + p.path("data"), "--tmpdir=" + p.dir, "--innodb-log-file-size=32M", "--innodb-flush-log-at-trx-commit=2"}
-	if err := p.run("mariadb-install-db", append(common, "--auth-root-authentication-method=normal", "--skip-test-db")...); err != nil {
-		return "", err
-	}
-	p.command = append(append([]string{"mariadbd"}, common...), "--bind-address=127.0.0.1", "--port="+p.port, "--socket="+p.path("socket"),
-		"--max-connections=400", "--character-set-server=utf8mb4", "--debug-no-sync", "--max-connect-errors=1000000")
-	return "root@tcp(127.0.0.1:" + p.port + ")/", nil
+	const logSize = "--innodb-log-file-size=8M"
+	p.command = []string{"mariadbd", "--no-defaults", "--datadir=" + p.path("data"), "--tmpdir=" + p.dir, logSize,
+		"--bind-address=127.0.0.1", "--port=" + p.port, "--socket=" + p.path("socket"),
+		"--max-connections=400", "--character-set-server=utf8mb4", "--max-connect-errors=1000000",
+		"--debug-no-sync", "--innodb-flush-log-at-trx-commit=2", "--innodb-flush-method=nosync", "--skip-innodb-doublewrite",
+		"--skip-innodb-buffer-pool-load-at-startup", "--aria-pagecache-buffer-size=8M", "--key-buffer-size=1M"}
+	return "root@tcp(" + p.address() + ")/",
+		p.install("mariadb-install-db", "--no-defaults", "--datadir=./data", "--tmpdir=.", logSize, "--auth-root-authentication-method=normal", "--skip-test-db")
 }
 
 // launch starts the server's process and waits until it answers.
@@ -94,11 +110,17 @@ func (s *server) connect() error {
 		return err
 	}
 	s.version = version
+	if s.engine == Postgres {
+		return s.admin.Raw("SELECT current_setting('fsync') = 'off' AND current_setting('server_version_num')::int >= 150000").Scan(&s.copiesFiles).Error
+	}
 	return nil
 }
 
 // disconnect closes the idle admin connections, which a restart would leave stale.
 func (s *server) disconnect() {
+	if s.admin == nil {
+		return
+	}
 	if pool, err := s.admin.DB(); err == nil {
 		const defaultIdle = 2
 		pool.SetMaxIdleConns(0)

@@ -2,8 +2,12 @@
 // by APPLOCK_TEST_POSTGRES_DSN, APPLOCK_TEST_MYSQL_DSN and APPLOCK_TEST_SQLSERVER_DSN.
 //
 // APPLOCK_TEST_ENGINES restricts a run to a comma-separated list of engines, and
-// APPLOCK_TEST_REQUIRE lists the engines, and "pgbouncer", whose absence is a failure.
+// APPLOCK_TEST_REQUIRE lists those whose absence is a failure: engines, and pgbouncer, standby
+// (a PostgreSQL [Pair]), replica (a MariaDB one), pgpool and galera.
 // APPLOCK_TEST_SQLSERVER_RCSI turns READ_COMMITTED_SNAPSHOT on or off in each SQL Server database.
+//
+// Throwaway servers start from a copy of a data folder that is kept in applock-testdb, under the
+// user's cache folder. It is safe to delete.
 package testdb
 
 import (
