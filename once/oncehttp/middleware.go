@@ -5,16 +5,18 @@
 // stored in that transaction, and sent after the commit. A panic, or an answer that means
 // "try again", rolls back and stores nothing: that is 408, 421, 423, 425, 429, any 4xx with
 // Retry-After, and any 5xx. Every other answer is final for its key.
+//
+// Under gin or echo, use it through applockgin.Wrap or applockecho.Wrap.
 package oncehttp
 
 import (
 	"bytes"
 	"cmp"
 	"context"
+	"crypto/rand"
 	"errors"
 	"fmt"
-	"io"
-	"log/slog"
+	"math"
 	"net/http"
 	"sync"
 	"time"
@@ -22,7 +24,7 @@ import (
 	"gorm.io/gorm"
 
 	"github.com/gorm-applock/applock"
-	"github.com/gorm-applock/applock/internal/gormx"
+	"github.com/gorm-applock/applock/internal/httpx"
 	"github.com/gorm-applock/applock/once"
 )
 
@@ -44,66 +46,70 @@ type Config struct {
 	OnError func(*http.Request, error)
 }
 
-const (
-	defaultLimit = 1 << 20
-	// peekLimit keeps a full pool from holding a duplicate until the first request ends.
-	peekLimit = 2 * time.Second
-)
+const packageName = "oncehttp"
+
+// peekLimit keeps a full pool from holding a duplicate until the first request ends.
+const peekLimit = 2 * time.Second
 
 // New returns middleware that runs a handler once for each Idempotency-Key. db must have the
 // applock plugin. GET, HEAD, OPTIONS and TRACE requests pass through unchanged. A replay skips the
 // handler, so put authentication outside the middleware.
 func New(db *gorm.DB, config Config) (func(http.Handler) http.Handler, error) {
-	if err := gormx.CheckOpen(db); err != nil {
+	return newMiddleware(db, config, false)
+}
+
+// NewOptional is [New] for an API whose existing clients send no Idempotency-Key. Such a request
+// also runs in a transaction, which commits or rolls back by the same rules, but nothing is stored.
+// It needs no Scope, and the size limits do not apply to it.
+func NewOptional(db *gorm.DB, config Config) (func(http.Handler) http.Handler, error) {
+	return newMiddleware(db, config, true)
+}
+
+func newMiddleware(db *gorm.DB, config Config, optional bool) (func(http.Handler) http.Handler, error) {
+	if err := httpx.Check(db, config.MaxRequestBytes, config.MaxResponseBytes); err != nil {
 		return nil, err
 	}
-	switch {
-	case db.Plugins[applock.New().Name()] == nil:
-		return nil, applock.ErrNotInstalled
-	case config.Scope == nil:
+	if config.Scope == nil {
 		return nil, fmt.Errorf("%w: Config.Scope is nil; without it one client could replay another's response", applock.ErrInvalid)
-	case config.MaxRequestBytes < 0 || config.MaxResponseBytes < 0:
-		return nil, fmt.Errorf("%w: Config.MaxRequestBytes or MaxResponseBytes is negative", applock.ErrInvalid)
-	}
-	if gormx.InTransaction(db) {
-		return nil, fmt.Errorf("%w: db is in a transaction, so responses would be sent before their commit", applock.ErrInvalid)
 	}
 	config.Table = cmp.Or(config.Table, once.DefaultTable)
-	config.MaxRequestBytes = cmp.Or(config.MaxRequestBytes, defaultLimit)
-	config.MaxResponseBytes = cmp.Or(config.MaxResponseBytes, defaultLimit)
-	if config.OnError == nil {
-		config.OnError = func(r *http.Request, err error) {
-			slog.ErrorContext(r.Context(), "oncehttp: request failed", "method", r.Method, "path", r.URL.Path, "error", err)
-		}
-	}
+	config.MaxRequestBytes = cmp.Or(config.MaxRequestBytes, httpx.DefaultLimit)
+	config.MaxResponseBytes = cmp.Or(config.MaxResponseBytes, httpx.DefaultLimit)
 	if _, err := config.Table.DDL(db.Name()); err != nil { // checks the name and the dialect
 		return nil, err
 	}
-	m := &middleware{Config: config, db: db}
+	m := &middleware{
+		Middleware: httpx.Middleware{Package: packageName, DB: db, OnError: config.OnError},
+		config:     config, optional: optional, oneLock: hasOneLock(db),
+	}
 	return func(next http.Handler) http.Handler {
 		return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) { m.serve(w, r, next) })
 	}, nil
 }
 
-type txKey struct{}
-
-// Tx returns the transaction of r, or nil if the middleware did not begin one, as for a GET. The
-// handler must do all its reads and writes through it, and must not commit it or roll it back.
-func Tx(r *http.Request) *gorm.DB {
-	tx, _ := r.Context().Value(txKey{}).(*gorm.DB)
-	return tx
+// hasOneLock reports whether all names share the lock of a write transaction. Such a database has
+// no session locks, which a dry run shows without a statement.
+func hasOneLock(db *gorm.DB) bool {
+	err := applock.WithSessionLock(db.Session(&gorm.Session{DryRun: true}), resourcePrefix, func(context.Context) error { return nil })
+	return errors.Is(err, applock.ErrUnsupported)
 }
 
+// Tx returns the transaction of r, or nil if it has none, as for a GET. The handler must do all its
+// reads and writes through it, or through r's context under [applock.JoinContext]. It must not
+// commit it or roll it back.
+func Tx(r *http.Request) *gorm.DB { return httpx.Tx(r, packageName) }
+
 type middleware struct {
-	Config
-	db *gorm.DB
-	// running holds the resources of this process's requests, on SQLite only.
+	httpx.Middleware
+	config            Config
+	optional, oneLock bool
+	// running holds the resources of this process's requests, if oneLock is set.
 	running sync.Map
 }
 
 var (
-	errNotFinal = errors.New("oncehttp: the handler's answer is not final")
-	errNested   = errors.New("oncehttp: the request passes through the middleware twice")
+	errNested  = errors.New("oncehttp: the request passes through the middleware twice")
+	errRunning = httpx.Refuse(http.StatusConflict, "key-in-use", "A request with this Idempotency-Key is still running.")
 )
 
 func (m *middleware) serve(w http.ResponseWriter, r *http.Request, next http.Handler) {
@@ -112,90 +118,96 @@ func (m *middleware) serve(w http.ResponseWriter, r *http.Request, next http.Han
 		next.ServeHTTP(w, r)
 		return
 	}
-	if Tx(r) != nil {
-		// It would find its own key busy, and answer 409 to every retry.
-		m.fail(w, r, errNested)
-		return
-	}
-	op, body, err := m.identify(w, r)
-	if err != nil {
-		m.fail(w, r, err)
-		return
-	}
-
-	rec, canonical := newRecorder(m.MaxResponseBytes), m.canonicalFingerprint(r, body)
-	stored, replayed, err := m.run(r.Context(), op, func(tx *gorm.DB) (response, error) {
-		inner := r.WithContext(context.WithValue(tx.Statement.Context, txKey{}, tx))
-		inner.Body = io.NopCloser(bytes.NewReader(body))
-		defer func() {
-			// The server cleans up only after the request that it made.
-			if inner.MultipartForm != nil && inner.MultipartForm != r.MultipartForm {
-				_ = inner.MultipartForm.RemoveAll()
-			}
-		}()
-		next.ServeHTTP(rec, inner)
-		if err := rec.settle(); err != nil {
-			return response{}, err
-		}
-		if !rec.response.final() {
-			return response{}, errNotFinal
-		}
-		if !bytes.Equal(canonical, op.Request) {
-			rec.response.Canonical = canonical
-		}
-		return rec.response, nil
-	})
-	if first, same := respelled(err, canonical); same {
-		stored, replayed, err = first, true, nil
-	}
 	switch {
-	case errors.Is(err, errNotFinal):
-		rec.response.send(w, rec.cookies)
-	case err != nil:
-		m.fail(w, r, err)
-	case replayed:
-		w.Header().Set("Idempotent-Replayed", "true")
-		stored.send(w, nil)
+	case httpx.Inside(r, packageName):
+		// It would find its own key busy, and answer 409 to every retry.
+		m.Fail(w, r, errNested)
+	case m.optional && len(r.Header.Values(keyHeader)) == 0:
+		m.serveWithoutKey(w, r, next)
 	default:
-		stored.send(w, rec.cookies)
+		m.serveOnce(w, r, next)
 	}
 }
 
+// serveWithoutKey gives the handler the transaction that it expects, under a name that is never busy.
+func (m *middleware) serveWithoutKey(w http.ResponseWriter, r *http.Request, next http.Handler) {
+	x := m.Exchange(w, r, math.MaxInt64)
+	run := func(tx *gorm.DB) error {
+		_, err := x.Run(tx, next, nil, isFinal)
+		return err
+	}
+	if x.Joins() {
+		x.Finish(x.DB().Transaction(run))
+		return
+	}
+	x.Finish(applock.WithAppLock(x.DB(), resourcePrefix+rand.Text(), run, applock.Retry(0)))
+}
+
+func (m *middleware) serveOnce(w http.ResponseWriter, r *http.Request, next http.Handler) {
+	op, body, err := m.identify(w, r)
+	if err != nil {
+		m.Fail(w, r, err)
+		return
+	}
+	x, canonical := m.Exchange(w, r, m.config.MaxResponseBytes), m.canonicalFingerprint(r, body)
+	stored, replayed, err := m.run(x, op, func(tx *gorm.DB) (response, error) {
+		answer, err := x.Run(tx, next, body, isFinal)
+		stored := response{Response: withoutCookies(answer)}
+		if !bytes.Equal(canonical, op.Request) {
+			stored.Canonical = canonical
+		}
+		return stored, err
+	})
+	if first, same := respelled(err, canonical); same {
+		stored, replayed = first, true
+	}
+	if !replayed {
+		x.Finish(err)
+		return
+	}
+	w.Header().Set("Idempotent-Replayed", "true")
+	stored.Send(w)
+}
+
 // run is once.DoIn, but does not wait for a request with the same key.
-func (m *middleware) run(ctx context.Context, op once.Op, handle func(*gorm.DB) (response, error)) (_ response, replayed bool, err error) {
-	db := m.db.WithContext(ctx)
-	if db.Name() == "sqlite" {
-		// One lock stands for all keys, so a refusal would say nothing about this one.
+func (m *middleware) run(x *httpx.Exchange, op once.Op, handle func(*gorm.DB) (response, error)) (stored response, replayed bool, err error) {
+	db := x.DB()
+	if x.Joins() {
+		// A try may come out of lock order, as it never waits.
+		ran, err := applock.TryWithAppLock(db, op.Resource, func(tx *gorm.DB) (err error) {
+			stored, replayed, err = once.DoIn(tx, m.config.Table, op, handle)
+			return err
+		})
+		if !ran && err == nil { // a look at the record would need a second connection
+			err = errRunning
+		}
+		return stored, replayed && err == nil, err
+	}
+	if m.oneLock {
+		// A refusal would say nothing about this key.
 		if _, busy := m.running.LoadOrStore(op.Resource, true); busy {
-			return m.peek(ctx, op)
+			return m.peek(db, op)
 		}
 		defer m.running.Delete(op.Resource)
-		return once.DoIn(db, m.Table, op, handle, applock.Retry(0))
+		return once.DoIn(db, m.config.Table, op, handle, applock.Retry(0))
 	}
-	stored, replayed, err := once.DoIn(db, m.Table, op, handle, applock.Retry(0), applock.Timeout(0))
+	stored, replayed, err = once.DoIn(db, m.config.Table, op, handle, applock.Retry(0), applock.Timeout(0))
 	if errors.Is(err, applock.ErrTimeout) {
-		return m.peek(ctx, op)
+		return m.peek(db, op)
 	}
 	return stored, replayed, err
 }
 
 // peek answers a request whose key is busy. The holder may be only another replay.
-func (m *middleware) peek(ctx context.Context, op once.Op) (_ response, replayed bool, err error) {
-	ctx, cancel := context.WithTimeout(ctx, peekLimit)
+func (m *middleware) peek(db *gorm.DB, op once.Op) (_ response, replayed bool, err error) {
+	ctx, cancel := context.WithTimeout(db.Statement.Context, peekLimit)
 	defer cancel()
-	stored, found, err := once.Peek[response](m.db.WithContext(ctx), m.Table, op)
+	stored, found, err := once.Peek[response](db.WithContext(ctx), m.config.Table, op)
 	switch {
 	case err != nil && ctx.Err() != nil:
 		err = fmt.Errorf("%w: the Idempotency-Key is busy and its record could not be read in time: %w", applock.ErrTimeout, err)
 	case err == nil && !found:
-		err = &refusal{http.StatusConflict, "A request with this Idempotency-Key is still running."}
+		err = errRunning
 	}
 	return stored, found, err
-}
-
-func (m *middleware) fail(w http.ResponseWriter, r *http.Request, err error) {
-	if Status(err) >= http.StatusInternalServerError {
-		m.OnError(r, err)
-	}
-	WriteError(w, err)
 }

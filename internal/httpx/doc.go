@@ -1,0 +1,3 @@
+// Package httpx is what applockhttp and oncehttp share: a handler that runs in a transaction with
+// its response held back, and the answers for errors.
+package httpx
