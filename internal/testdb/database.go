@@ -100,6 +100,9 @@ func (s *server) newDatabase(tb testing.TB) *Database {
 	statement := "CREATE DATABASE " + name
 	if s.copiesFiles {
 		statement += " STRATEGY FILE_COPY"
+		if spare := s.takeSpare(); spare != "" {
+			statement = "ALTER DATABASE " + spare + " RENAME TO " + name
+		}
 	}
 	require.NoError(tb, s.admin.Exec(statement).Error)
 	if snapshot != "" { // now, as it waits until the database has no other connection
@@ -120,12 +123,9 @@ func (d *Database) drop(tb testing.TB) {
 	statement := "DROP DATABASE " + d.name
 	switch {
 	case d.Engine == Postgres:
-		// DROP sleeps for 100 ms if it finds a session, even one that is closing.
-		for range 20 {
-			if admin.Exec("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE datname = ?", d.name).RowsAffected == 0 {
-				break
-			}
-			time.Sleep(2 * time.Millisecond)
+		d.server.endSessions(ctx, d.name)
+		if d.recycle(ctx) {
+			return
 		}
 		statement += " WITH (FORCE)"
 	case d.Engine == SQLServer && !d.Babelfish:

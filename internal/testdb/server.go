@@ -18,8 +18,9 @@ type server struct {
 	admin   *gorm.DB
 	// copiesFiles says that CREATE DATABASE is cheaper with checkpoints than through PostgreSQL's log.
 	copiesFiles bool
-	// ddl has SQL Server's databases created and dropped in turn, which Babelfish needs.
+	// ddl has SQL Server's databases created and dropped in turn, which Babelfish needs. It guards spares too.
 	ddl     sync.Mutex
+	spares  []string
 	process *process // nil for an existing server
 }
 
