@@ -1,0 +1,93 @@
+// Package applockgin runs gin handlers under request locks (applockhttp) and idempotency keys
+// (oncehttp), and rolls back when a handler fails in any of gin's ways.
+package applockgin
+
+import (
+	"context"
+	"errors"
+	"net/http"
+
+	"github.com/gin-gonic/gin"
+	"gorm.io/gorm"
+
+	"github.com/gorm-applock/applock/applockhttp"
+)
+
+// Wrap adapts middleware from applockhttp or oncehttp. Config.Names and Config.Scope get the route's
+// parameters from the request's PathValue, and the rest from [Context].
+//
+// The transaction rolls back if a later handler calls c.Error or c.Abort, or panics, and nothing is
+// stored for the key. If the handler wrote a status of 400 or more, that answer is sent. Otherwise
+// outer middleware can render the error, and the status is 500 unless it sets another.
+func Wrap(middleware func(http.Handler) http.Handler) gin.HandlerFunc {
+	return func(c *gin.Context) {
+		outer, request := c.Writer, c.Request
+		// Outer middleware must not get the buffer, or a context whose transaction has ended.
+		defer func() { c.Writer, c.Request = outer, request }()
+		c.Request = request.WithContext(context.WithValue(request.Context(), contextKey{}, c))
+		for _, parameter := range c.Params {
+			c.Request.SetPathValue(parameter.Key, parameter.Value)
+		}
+
+		called, status := false, 0
+		err := applockhttp.Serve(outer, c.Request, middleware, func(w http.ResponseWriter, r *http.Request) (err error) {
+			called, c.Request = true, r
+			if w == http.ResponseWriter(outer) { // the request passes through
+				c.Next()
+				return nil
+			}
+			status, err = next(c, w)
+			return err
+		})
+		switch {
+		case !called: // a refusal or a replay
+			c.Set(answeredKey, true)
+			c.Abort()
+		case err != nil && !outer.Written():
+			outer.WriteHeader(status) // gin sends it only at the end
+		}
+	}
+}
+
+// answeredKey marks an abort by Wrap itself, which is no failure.
+const answeredKey = "applockgin.answered"
+
+var errAborted = errors.New("applockgin: the handler aborted, so its transaction was rolled back")
+
+// next runs the remaining handlers with w. If they fail, it returns the status for that.
+func next(c *gin.Context, w http.ResponseWriter) (status int, err error) {
+	inner, earlier := newWriter(c.Writer, w), len(c.Errors)
+	inTransaction := Tx(c) != nil
+	c.Writer = inner
+	c.Next()
+	switch {
+	case len(c.Errors) > earlier:
+		err = c.Errors.Last()
+	case c.IsAborted() && !c.GetBool(answeredKey):
+		err = errAborted
+	default:
+		inner.WriteHeaderNow()
+		return 0, nil
+	}
+	if !inTransaction || inner.status >= http.StatusBadRequest {
+		return inner.status, err
+	}
+	if len(c.Errors) == earlier {
+		_ = c.Error(err) // or nothing would explain the 500
+	}
+	return http.StatusInternalServerError, err
+}
+
+type contextKey struct{}
+
+// Context returns gin's context for a request inside [Wrap], or nil.
+func Context(r *http.Request) *gin.Context {
+	c, _ := r.Context().Value(contextKey{}).(*gin.Context)
+	return c
+}
+
+// Tx returns the request's transaction, or nil if it has none.
+//
+// Under applock.JoinContext the transaction is also in c.Request.Context(). It is not in c itself,
+// unless the engine has ContextWithFallback.
+func Tx(c *gin.Context) *gorm.DB { return applockhttp.Tx(c.Request) }
