@@ -1,4 +1,4 @@
-package main
+package analyzer
 
 import (
 	"go/ast"
@@ -14,7 +14,7 @@ var (
 	statements = strings.Fields(`Association Begin Connection Count Create CreateInBatches Delete Exec Find FindInBatches First
 		FirstOrCreate FirstOrInit G Last Pluck Row Rows Save Scan Take Transaction Update UpdateColumn UpdateColumns Updates`)
 	// transactional are the functions of applock's packages that begin or join a transaction on their handle.
-	transactional = strings.Fields(`Acquire Add AddAfter AfterCommit Do Fence Held LockInBatches Release TryWithAppLock
+	transactional = strings.Fields(`Acquire Add AddAfter AfterCommit Do DoIn Fence Held LockInBatches Release Run TryWithAppLock
 		WithAppLock WithAppLocks WithFreeLocks WithRecordLock`)
 )
 

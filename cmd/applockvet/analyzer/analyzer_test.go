@@ -1,4 +1,4 @@
-package main
+package analyzer_test
 
 import (
 	"os/exec"
@@ -7,9 +7,11 @@ import (
 	"testing"
 
 	"golang.org/x/tools/go/analysis/analysistest"
+
+	"github.com/gorm-applock/applock/cmd/applockvet/analyzer"
 )
 
-// goInTestdata runs a go command in testdata, whose workspace has the real library and GORM.
+// goInTestdata runs a go command in testdata, whose workspace has the real library, GORM and echo.
 func goInTestdata(args ...string) (string, error) {
 	command := exec.Command("go", args...)
 	command.Dir = analysistest.TestData()
@@ -22,12 +24,12 @@ func TestReportsAndFixes(t *testing.T) {
 	if output, err := goInTestdata("list", "-deps", "./..."); err != nil { // analysistest downloads nothing
 		t.Fatal(output)
 	}
-	analysistest.RunWithSuggestedFixes(t, analysistest.TestData(), analyzer, "./...")
+	analysistest.RunWithSuggestedFixes(t, analysistest.TestData(), analyzer.Analyzer, "./...")
 }
 
 func TestRunsUnderGoVet(t *testing.T) {
 	tool := filepath.Join(t.TempDir(), "applockvet.exe")
-	if output, err := exec.Command("go", "build", "-o", tool, ".").CombinedOutput(); err != nil {
+	if output, err := exec.Command("go", "build", "-o", tool, "..").CombinedOutput(); err != nil {
 		t.Fatalf("%s", output)
 	}
 	output, err := goInTestdata("vet", "-vettool="+tool, "./dropped")

@@ -1,4 +1,4 @@
-package main
+package analyzer
 
 import (
 	"fmt"
@@ -10,34 +10,50 @@ import (
 	"golang.org/x/tools/go/analysis"
 )
 
-// checkOuterDB looks into the fn of a locking call for uses of the handle that the call was made on.
+// checkOuterDB looks into the fn of a locking call for work outside its transaction.
 func (c checker) checkOuterDB(call *ast.CallExpr) {
 	path, name := c.callee(call)
 	locks := inApplock(path) && slices.Contains(transactional, name)
 	if !locks && (path != gormPath || name != "Transaction") || c.handleOf(call) == nil {
 		return
 	}
-	outer, _ := c.chain(c.handleOf(call), true)
+	outer, calls := c.chain(c.handleOf(call), true)
+	// Then fn joins the outer transaction, and both are one connection.
+	joins := c.isTransaction(outer) || slices.ContainsFunc(append(calls, call), c.passesContext)
 	for _, arg := range call.Args {
 		if name, ok := arg.(*ast.Ident); ok && c.values[c.TypesInfo.Uses[name]] != nil {
 			arg = c.values[c.TypesInfo.Uses[name]]
 		}
-		fn, ok := arg.(*ast.FuncLit)
-		if !ok || c.txOf(fn) == nil {
+		literal, ok := arg.(*ast.FuncLit)
+		if !ok {
 			continue
 		}
-		c.transactions[c.txOf(fn)] = true
-		// If the outer handle is a transaction, fn joins it, and both are one connection.
-		if locks && !c.isTransaction(outer) && !c.assigns(fn, outer) {
-			c.checkLockedFunc(fn, outer)
+		fn := lockedFunc{FuncLit: literal, tx: c.txOf(literal, name == "Run"), outer: outer, joins: joins}
+		if fn.tx == nil {
+			continue
+		}
+		c.transactions[fn.tx] = true
+		fn.hasContext = c.followContexts(literal) || isContext(fn.tx.Type())
+		if locks && !c.checkHandles(fn) && !joins {
+			c.checkUnusedTx(fn)
 		}
 	}
 }
 
-// txOf returns fn's *gorm.DB parameter.
-func (c checker) txOf(fn *ast.FuncLit) *types.Var {
+// lockedFunc is the fn of a locking call.
+type lockedFunc struct {
+	*ast.FuncLit
+	// tx is the parameter that has the transaction: a *gorm.DB or, for Run, a context.
+	tx *types.Var
+	// outer is the handle that the call was made on.
+	outer             ast.Expr
+	joins, hasContext bool
+}
+
+// txOf returns fn's *gorm.DB parameter, or its context.
+func (c checker) txOf(fn *ast.FuncLit, inContext bool) *types.Var {
 	for parameter := range c.TypesInfo.TypeOf(fn).(*types.Signature).Params().Variables() {
-		if isNamed(parameter.Type(), gormPath, "DB") {
+		if isNamed(parameter.Type(), gormPath, "DB") || inContext && isContext(parameter.Type()) {
 			return parameter
 		}
 	}
@@ -70,7 +86,8 @@ func (c checker) assigns(fn *ast.FuncLit, handle ast.Expr) bool {
 	return false
 }
 
-func (c checker) checkLockedFunc(fn *ast.FuncLit, outer ast.Expr) {
+// checkHandles reports the uses of the outer handle and of global ones, and says whether there are any.
+func (c checker) checkHandles(fn lockedFunc) (found bool) {
 	ast.PreorderStack(fn.Body, nil, func(node ast.Node, stack []ast.Node) bool {
 		if c.runsOutsideTransaction(node, stack) {
 			return false
@@ -80,12 +97,32 @@ func (c checker) checkLockedFunc(fn *ast.FuncLit, outer ast.Expr) {
 			return true
 		}
 		for _, handle := range c.usedHandles(call, map[*types.Var]bool{}) {
-			if origin, _ := c.chain(handle, true); c.same(origin, outer) {
-				c.reportOuterDB(fn, call, handle, stack)
+			origin, calls := c.chain(handle, true)
+			isOuter := c.same(origin, fn.outer)
+			outside := isOuter && !fn.joins || c.isGlobal(origin) && !c.isTransaction(origin)
+			if outside && !c.assigns(fn.FuncLit, origin) && !c.mayJoinByContext(fn, append(calls, call), stack) {
+				found = true
+				c.reportHandle(fn, call, handle, stack, isOuter)
 			}
 		}
 		return true
 	})
+	return found
+}
+
+// isGlobal reports whether e is a package's variable, a field of one, or a function's that has no input.
+func (c checker) isGlobal(e ast.Expr) bool {
+	switch e := e.(type) {
+	case *ast.Ident:
+		object := c.TypesInfo.Uses[e]
+		return object != nil && object.Pkg() != nil && object.Parent() == object.Pkg().Scope()
+	case *ast.SelectorExpr:
+		return c.isGlobal(e.Sel) || c.isGlobal(e.X)
+	case *ast.CallExpr:
+		_, name := c.callee(e)
+		return name != "" && len(e.Args) == 0 && c.isGlobal(e.Fun)
+	}
+	return false
 }
 
 // runsOutsideTransaction reports whether node is code that must not use tx, or sends nothing.
@@ -102,15 +139,17 @@ func (c checker) runsOutsideTransaction(node ast.Node, stack []ast.Node) bool {
 	return false
 }
 
-func (c checker) reportOuterDB(fn *ast.FuncLit, call *ast.CallExpr, handle ast.Expr, stack []ast.Node) {
+func (c checker) reportHandle(fn lockedFunc, call *ast.CallExpr, handle ast.Expr, stack []ast.Node, isOuter bool) {
 	used, calls := c.chain(handle, false)
-	tx := c.txOf(fn)
+	remedy := "use fn's own *gorm.DB"
 	var edits []analysis.TextEdit
-	if c.canReplace(used, append(calls, call), tx, stack) {
-		edits = append(edits, replace(used, tx.Name()))
+	if isContext(fn.tx.Type()) {
+		remedy = "give it fn's own context"
+	} else if isOuter && c.canReplace(used, append(calls, call), fn.tx, stack) { // a global may be another database
+		edits = append(edits, replace(used, fn.tx.Name()))
 	}
-	c.report(used, fmt.Sprintf("%s is outside the transaction that holds the lock, and may wait for it; use fn's own *gorm.DB", types.ExprString(used)),
-		"Use "+tx.Name(), edits...)
+	c.report(used, fmt.Sprintf("%s is outside the transaction that holds the lock, and may wait for it; %s", types.ExprString(used), remedy),
+		"Use "+fn.tx.Name(), edits...)
 }
 
 // canReplace reports whether tx can stand for used with no other change of meaning.

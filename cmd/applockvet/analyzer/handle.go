@@ -1,9 +1,10 @@
-package main
+package analyzer
 
 import (
 	"go/ast"
 	"go/token"
 	"go/types"
+	"iter"
 
 	"golang.org/x/tools/go/ast/inspector"
 	"golang.org/x/tools/go/types/typeutil"
@@ -126,4 +127,29 @@ func valuesOf(info *types.Info, files []*ast.File) values {
 		}
 	}
 	return found
+}
+
+// assignments yields each variable or field that is set in root, with the expression that sets it.
+func assignments(root ast.Node) iter.Seq2[ast.Expr, ast.Expr] {
+	return func(yield func(target, value ast.Expr) bool) {
+		for node := range ast.Preorder(root) {
+			var targets, values []ast.Expr
+			switch node := node.(type) {
+			case *ast.AssignStmt:
+				targets, values = node.Lhs, node.Rhs
+			case *ast.KeyValueExpr:
+				targets, values = []ast.Expr{node.Key}, []ast.Expr{node.Value}
+			case *ast.ValueSpec:
+				for _, name := range node.Names {
+					targets = append(targets, name)
+				}
+				values = node.Values
+			}
+			for i, target := range targets {
+				if len(values) > 0 && !yield(target, values[min(i, len(values)-1)]) {
+					return
+				}
+			}
+		}
+	}
 }
