@@ -6,6 +6,12 @@
 // "try again", rolls back and stores nothing: that is 408, 421, 423, 425, 429, any 4xx with
 // Retry-After, and any 5xx. Every other answer is final for its key.
 //
+// Each response is a record of package once. Its resource is "!idempotency:scope:key", with both
+// parts query-escaped, and its request is a hash of the bytes as sent. The result is a JSON object
+// with "status", "header" and "body"; header values and the body are Base64. "added" names the
+// headers whose values follow those of outer middleware, and "canonical" is the hash of the
+// normalised request, if that differs.
+//
 // Under gin or echo, use it through applockgin.Wrap or applockecho.Wrap.
 package oncehttp
 
@@ -54,6 +60,9 @@ const peekLimit = 2 * time.Second
 // New returns middleware that runs a handler once for each Idempotency-Key. db must have the
 // applock plugin. GET, HEAD, OPTIONS and TRACE requests pass through unchanged. A replay skips the
 // handler, so put authentication outside the middleware.
+//
+// The answer is 500 if Scope or outer middleware has used up the body, as FormValue does, or if a
+// request passes through the middleware twice.
 func New(db *gorm.DB, config Config) (func(http.Handler) http.Handler, error) {
 	return newMiddleware(db, config, false)
 }
