@@ -67,13 +67,19 @@ func TestTerminateEndsAHolder(t *testing.T) {
 	}, world.Servers...)
 }
 
+// InnoDB renews its list of transactions only when nobody has read it for 0.1 s. So this test does
+// not run beside the package's others, and on MariaDB it has a server of its own.
 func TestTerminateEndsAHolderThatKeepsWorking(t *testing.T) {
-	world.Each(t, func(w *world.World) {
+	testdb.Each(t, func(t *testing.T, d *testdb.Database) {
+		if d.MariaDB {
+			d = testdb.NewPrivate(t, testdb.MySQL)
+		}
+		w := world.New(t, d)
 		w.CreateCounter()
 		assert.Error(w, applock.WithAppLock(w.DB, "a", func(tx *gorm.DB) error {
 			holder := listedAtWork(w, tx, "a")
 			require.NoError(w, world.Increment(tx))
-			w.Await("a pause in other tests' reads of InnoDB's list", func() bool { return applock.Terminate(w.Rival, holder) == nil })
+			w.Await("a new list of transactions", func() bool { return applock.Terminate(w.Rival, holder) == nil })
 			w.AwaitFree("a")
 			return nil
 		}))

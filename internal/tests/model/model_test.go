@@ -1,6 +1,7 @@
 package model_test
 
 import (
+	"context"
 	"database/sql"
 	"math/rand/v2"
 	"slices"
@@ -346,5 +347,22 @@ func TestDefaultsConstantsAndKeysThatNameNothing(t *testing.T) {
 		assert.Equal(w, []string{"ledger", "owner:house"}, events.Granted())
 		assert.EqualValues(w, 1, db.Model(&dated{}).Where("total = 0").Update("owner", "ann").RowsAffected)
 		assert.Equal(w, []string{"ledger", "owner:house", "owner:ann"}, events.Granted())
+	})
+}
+
+func TestWriteWhoseContextEndsInAnAfterHookDoesNotCommit(t *testing.T) {
+	world.Each(t, func(w *world.World) {
+		w.CreateModels()
+		ctx, cancel := context.WithCancel(w.Context())
+		defer cancel()
+		db := w.DB.WithContext(world.WithHook(ctx, func(name string, _ *gorm.DB) error {
+			if name == "after" {
+				cancel()
+			}
+			return nil
+		}))
+		assert.ErrorIs(w, db.Model(&world.Line{ID: 1}).Update("amount", 11).Error, applock.ErrCanceled)
+		w.AwaitFree("invoice:1")
+		assert.Equal(w, 10, amountOfLine(w, 1))
 	})
 }

@@ -141,3 +141,35 @@ func TestFenceFromAnotherPool(t *testing.T) {
 		assert.NoError(w, h.Release())
 	}, world.Servers...)
 }
+
+func TestNothingCommitsAfterAFailedFence(t *testing.T) {
+	world.Each(t, func(w *world.World) {
+		w.CreateCounter()
+		h := w.LockSession(w.DB, "leader", unaware)
+		w.Kill(w, holderOf(w, "leader"))
+		w.AwaitFree("leader")
+		// The end of the handle's context would also roll back, sooner or later.
+		db := w.DB.WithContext(context.WithoutCancel(h.Context()))
+		ignoresTheLoss := func(tx *gorm.DB) error {
+			require.NoError(w, world.Increment(tx))
+			assert.ErrorIs(w, fence(tx), applock.ErrLockLost)
+			return nil
+		}
+		assert.Error(w, db.Transaction(ignoresTheLoss), "Fence finds the loss")
+		assert.Error(w, db.Transaction(ignoresTheLoss), "the loss is known")
+		assert.ErrorIs(w, applock.WithAppLock(db, "a", ignoresTheLoss), applock.ErrLockLost)
+		assert.Zero(w, w.Total())
+	}, world.Servers...)
+}
+
+func TestReleasedInnerLockDoesNotPassFence(t *testing.T) {
+	world.Each(t, func(w *world.World) {
+		outer := w.LockSession(w.DB, "outer")
+		inner := w.LockSession(w.DB.WithContext(outer.Context()), "inner")
+		db := w.DB.WithContext(context.WithoutCancel(inner.Context()))
+		require.NoError(w, db.Transaction(fence))
+		require.NoError(w, inner.Release())
+		assert.ErrorIs(w, db.Transaction(fence), applock.ErrNotHeld)
+		assert.NoError(w, w.DB.WithContext(outer.Context()).Transaction(fence))
+	}, world.Servers...)
+}

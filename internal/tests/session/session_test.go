@@ -193,3 +193,13 @@ func TestSessionLockOutlastsPostgresIdleLimit(t *testing.T) {
 		}, applock.Heartbeat(time.Second)))
 	}, testdb.Postgres)
 }
+
+func TestOneNameInTwoDatabasesIsNoDeadlock(t *testing.T) {
+	world.Each(t, func(w *world.World) {
+		w.SkipOnBabelfish("has one lock space for all databases")
+		elsewhere := world.New(w.T, testdb.New(w, w.Engine))
+		db := elsewhere.DB.WithContext(w.LockSession(w.DB, "job").Context())
+		assert.NoError(w, applock.WithAppLock(db, "job", world.Nothing))
+		assert.NoError(w, applock.WithSessionLock(db, "job", world.Idle))
+	}, world.Servers...)
+}

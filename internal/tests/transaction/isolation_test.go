@@ -133,8 +133,11 @@ func allowShadowing(w *world.World) (admin *gorm.DB) {
 	admin = w.Open(w)
 	require.NoError(w, admin.Exec("CREATE SEQUENCE calls").Error)
 	require.NoError(w, admin.Exec("ALTER DATABASE "+admin.Migrator().CurrentDatabase()+" SET search_path = public, pg_catalog").Error)
-	require.NoError(w, admin.Exec("SET search_path = public, pg_catalog; "+
-		"SELECT pg_terminate_backend(pid, 60000) FROM pg_stat_activity WHERE datname = current_database() AND pid <> pg_backend_pid()").Error)
+	require.NoError(w, admin.Exec("SET search_path = public, pg_catalog").Error)
+	w.Await("the end of the sessions that have the old path", func() bool {
+		ended := admin.Exec("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE datname = current_database() AND pid <> pg_backend_pid()")
+		return assert.NoError(w, ended.Error) && ended.RowsAffected == 0
+	})
 	w.DB, w.Rival = w.Pool(), w.Pool()
 	return admin
 }
