@@ -20,12 +20,13 @@ import (
 
 	"github.com/gorm-applock/applock"
 	"github.com/gorm-applock/applock/internal/testdb"
+	"github.com/gorm-applock/applock/internal/tests/world"
 )
 
 var (
 	firstSeed  = flag.Uint64("seed", 0, "the seed of the first round")
 	rounds     = flag.Uint64("rounds", uint64(len(models)), "how many rounds to run; they take the models in turn")
-	statements = flag.Int("statements", 25, "how many statements a round runs")
+	statements = flag.Int("statements", world.Size(8, 25), "how many statements a round runs")
 )
 
 func TestMain(m *testing.M) { os.Exit(testdb.Main(m)) }

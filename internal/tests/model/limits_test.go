@@ -67,7 +67,7 @@ func TestGeneratedKeyIsFreeOnlyInItsOwnTransaction(t *testing.T) {
 func TestStatementCacheStaysSmall(t *testing.T) {
 	world.Each(t, func(w *world.World) {
 		tableOfRows(w, linesOfInvoices(300, 300))
-		db, runs := w.Configured(&gorm.Config{PrepareStmt: true}), 200
+		db, runs := w.Configured(&gorm.Config{PrepareStmt: true}), world.Size(25, 200)
 		if w.Engine == testdb.SQLServer { // each lock is a procedure call
 			runs = 25
 		}

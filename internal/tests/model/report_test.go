@@ -36,6 +36,9 @@ func onlyReport(w *world.World, events *world.Recorder) applock.Event {
 
 func TestReportOnlySendsTheWritesOfPlainGORM(t *testing.T) {
 	world.Each(t, func(w *world.World) {
+		if w.Engine != testdb.SQLite {
+			world.NeedsFull(w.T)
+		}
 		w.CreateModels()
 		log, events := newStatementLog(), &world.Recorder{}
 		config := &gorm.Config{Logger: log, NowFunc: func() time.Time { return time.Date(2026, 1, 31, 0, 0, 0, 0, time.UTC) }}
