@@ -61,6 +61,37 @@ func TestPollsJumpOverBusyKeysOnMySQL(t *testing.T) {
 	require.Less(t, float64(proxy.RoundTrips())/float64(delivered+len(in)), 0.5)
 }
 
+// rowsRead drains n messages, each with its own key, and returns the rows and index entries that
+// PostgreSQL read for each.
+func rowsRead(tb testing.TB, n int) float64 {
+	d := testdb.New(tb, testdb.Postgres)
+	db, relay := open(tb, d), d.Open(tb)
+	add(tb, db, numbered("k", n, 1)...)
+	drain(tb, relay, n, func() {})
+	pool, err := relay.DB()
+	require.NoError(tb, err)
+	require.NoError(tb, pool.Close()) // a session reports its counts when it ends
+	var updated, read int
+	require.Eventually(tb, func() bool {
+		err = db.Raw("SELECT n_tup_upd, seq_tup_read + (SELECT CAST(SUM(idx_tup_read) AS bigint) FROM pg_stat_user_indexes) FROM pg_stat_user_tables").Row().Scan(&updated, &read)
+		return err != nil || updated >= 2*n
+	}, patience, 10*time.Millisecond)
+	require.NoError(tb, err)
+	return float64(read) / float64(n)
+}
+
+func TestRowsReadOnPostgres(t *testing.T) { require.Less(t, rowsRead(t, 4000), 12.0) }
+
+func BenchmarkRowsRead(b *testing.B) {
+	for _, n := range []int{1000, 10_000, 100_000} {
+		b.Run(fmt.Sprint(n), func(b *testing.B) {
+			for b.Loop() {
+				b.ReportMetric(rowsRead(b, n), "rows/msg")
+			}
+		})
+	}
+}
+
 func requireRoundTrips(t *testing.T, msgs []outbox.Message, most float64) {
 	testdb.Each(t, func(t *testing.T, d *testdb.Database) {
 		db := open(t, d)

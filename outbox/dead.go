@@ -12,8 +12,8 @@ import (
 	"github.com/gorm-applock/applock/internal/sqltable"
 )
 
-// DeadLetter is a message that failed [MaxAttempts] times. It blocks the later messages of its Key
-// until you call [Requeue] or [Discard].
+// DeadLetter is a message that failed [MaxAttempts] times, or with a [Permanent] error. It blocks
+// the later messages of its Key until you call [Requeue] or [Discard].
 type DeadLetter struct {
 	Message
 	// Added is when the message was added or, with [AddAfter], when its delay ended.
@@ -70,7 +70,7 @@ func Requeue(db *gorm.DB, ids ...string) (int64, error) { return DefaultTable.Re
 // letter's, and returns how many it changed.
 func (t Table) Requeue(db *gorm.DB, ids ...string) (int64, error) {
 	return t.changeDead(db, ids, func(s *store, seqs string) string {
-		return s.updateOf("attempts = 0, due_at = {now}", "seq IN "+seqs)
+		return s.updateOf("attempts = 0, due_at = {now}", "seq "+seqs)
 	})
 }
 

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"runtime/debug"
 	"time"
 )
 
@@ -14,6 +13,8 @@ type outcome struct {
 	// skipped means that the message was not tried, or was interrupted by the relay's stop.
 	skipped bool
 	err     error
+	// advice is set if err came from Permanent or RetryAfter.
+	advice *advice
 }
 
 // work delivers until the queue is closed and empty.
@@ -21,10 +22,10 @@ func (d *dispatcher) work(ctx context.Context) {
 	for m, ok := d.next(); ok; m, ok = d.next() {
 		o := outcome{leased: m, skipped: true}
 		if ctx.Err() == nil && !d.tooLate(m) {
-			o.err = d.try(ctx, m)
+			o = d.try(ctx, m)
 			o.skipped = o.err != nil && ctx.Err() != nil
 		}
-		o.Payload = nil
+		o.Payload, o.headers = nil, nil
 		d.outcomes <- o
 	}
 }
@@ -48,58 +49,53 @@ func (r *Relay) tooLate(m leased) bool { return time.Since(m.since) >= r.lease/2
 
 var errNoReturn = errors.New("the handler ignored its context for a whole lease, and was left running")
 
-// try calls the handler, on a goroutine of its own so that no worker is lost to runtime.Goexit,
-// or to a handler that never returns.
-func (d *dispatcher) try(ctx context.Context, m leased) error {
+// try makes one attempt at m.
+func (d *dispatcher) try(ctx context.Context, m leased) outcome {
 	// The last tenth of the lease is for recording the outcome.
 	ctx, cancel := context.WithDeadline(ctx, m.since.Add(d.lease-d.lease/10))
 	defer cancel()
-	done := make(chan error, 1)
-	var result error
-	go catch(func() { result = d.deliver(ctx, m.Message) }, func(p *panicked) {
+	ctx, err := m.withDelivery(ctx)
+	if err != nil {
+		return outcome{leased: m, err: err}
+	}
+	var done func(error)
+	if d.hooks.Deliver != nil {
+		d.callBack(ctx, func() { ctx, done = d.hooks.Deliver(ctx, d.table, m.Message) })
+	}
+	o := d.handle(ctx, m)
+	if done != nil {
+		d.callBack(ctx, func() { done(o.err) })
+	}
+	return o
+}
+
+// handle calls the handler, on a goroutine of its own so that no worker is lost to runtime.Goexit,
+// or to a handler that never returns.
+func (d *dispatcher) handle(ctx context.Context, m leased) outcome {
+	result, done := outcome{leased: m}, make(chan outcome, 1)
+	go catch(func() {
+		result.err = d.deliver(ctx, m.Message)
+		errors.As(result.err, &result.advice) // here, as the error's Unwrap may panic too
+	}, func(p *panicked) {
 		if p != nil {
-			result = p
+			result.err = p
 		}
 		done <- result
 	})
 	overdue := time.NewTimer(d.lease - time.Since(m.since))
 	defer overdue.Stop()
 	select {
-	case err := <-done:
-		return err
+	case o := <-done:
+		return o
 	case <-overdue.C:
 	}
 	d.report(ctx, fmt.Errorf("message %s: the handler has not returned by the end of Lease(%v); it must return when its context ends", m.ID, d.lease))
 	// Meanwhile the handler may still succeed, or another relay may take the message over.
 	overdue.Reset(d.lease)
 	select {
-	case err := <-done:
-		return err
+	case o := <-done:
+		return o
 	case <-overdue.C:
-		return errNoReturn
+		return outcome{leased: m, err: errNoReturn}
 	}
-}
-
-// panicked is how a function of the user's ended without returning.
-type panicked struct {
-	value any
-	stack []byte
-}
-
-func (p *panicked) Error() string { return fmt.Sprintf("panic: %v\n%s", p.value, p.stack) }
-
-// catch calls fn, and then done with nil if fn returned. It needs a goroutine of its own.
-func catch(fn func(), done func(*panicked)) {
-	returned := false
-	defer func() {
-		if returned {
-			done(nil)
-		} else if value := recover(); value != nil {
-			done(&panicked{value, debug.Stack()})
-		} else {
-			done(&panicked{"runtime.Goexit was called", debug.Stack()})
-		}
-	}()
-	fn()
-	returned = true
 }

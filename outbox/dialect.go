@@ -12,7 +12,7 @@ package outbox
 // A delayed message is pending, with due_at and created_at at the end of its delay, which is all
 // that a relay needs to keep its time and its order. It also has that time in not_before until a
 // relay sets that to 0. The index on (not_before, delivered_at, msg_key, seq) keeps it out of a
-// poll's way until then. A table may lack that column and index.
+// poll's way until then. A table may lack that column and index, and the column headers.
 const columns = "seq, id, topic, msg_key, payload, created_at, due_at, delivered_at, lease, attempts, last_error"
 
 // dialect is one engine's SQL. It has the placeholders of sqltable, and {now} for the clock.
@@ -20,15 +20,20 @@ type dialect struct {
 	// now is the server's clock in Unix milliseconds.
 	now    string
 	create string
-	// upgrade adds not_before.
-	upgrade []string
+	// upgrades has the DDL that adds each of laterColumns.
+	upgrades map[string][]string
 	// withDelays is withoutDelays for a table that has not_before.
 	withDelays []string
-	// noKey is the empty msg_key.
-	noKey string
+	// noKey is the empty msg_key, and noBytes is a NULL of the type of headers.
+	noKey, noBytes string
+	// longList, if set, stands for a long list of numbers, which it takes as the text {1,2,3}.
+	longList string
 
-	// insert takes copies of row, joined by commas. In row, {n} is its position. One of the two has {times}.
+	// insert takes copies of row, joined by commas. In row, {n} is its position. One of the two has
+	// {shared}, the values that all rows have.
 	insert, row string
+	// addedAt, if set, stands for {now} in {shared}, where two readings must not differ.
+	addedAt string
 
 	// heads takes a key and a limit. For that many of the {ready} keys after it, in order, it selects
 	// the key, its head's seq, and 1 if the head is due. It does not read through a long backlog.
@@ -36,6 +41,8 @@ type dialect struct {
 	// windowed is set if heads cannot jump from one key to the next. It then takes, before its
 	// limit, the keys of {except} and the most index entries to read.
 	windowed bool
+	// A list of seq is the text of store.among.
+	//
 	// nextHeads selects, for the key of each of a list of seq, its oldest undelivered seq or 0.
 	nextHeads func(seqs string) string
 	// unkeyed takes a limit, and selects the seq of due messages that have no key.
@@ -54,8 +61,8 @@ type dialect struct {
 	bySeq string
 	// byKey comes after the table in a SELECT of one key's messages.
 	byKey string
-	// uncommitted is set if committed can skip rows, and reads those too.
-	uncommitted string
+	// skipped is set if committed can skip rows. Between them, these hints read all such rows.
+	skipped []string
 	// undelivered is set if committed can skip a row that a relay is changing. It counts the
 	// committed rows that are not delivered, with those.
 	undelivered string
@@ -66,8 +73,8 @@ type dialect struct {
 var dialects = map[string]*dialect{"sqlserver": &sqlServer, "postgres": &postgres, "mysql": &mysql, "sqlite": &sqlite}
 
 const (
-	insertInto = "INSERT INTO {table} (id, topic, msg_key, payload, {timeColumns}) "
-	plainRow   = "(?, ?, ?, ?, {times})"
+	insertInto = "INSERT INTO {table} (id, topic, msg_key, payload, {sharedColumns}) "
+	plainRow   = "(?, ?, ?, ?, {shared})"
 	claimable  = "lease IS NULL AND due_at <= {now}"
 )
 
@@ -79,8 +86,8 @@ var plainWithDelays = []string{"{ready}", "not_before = 0 AND delivered_at = 0",
 // nextHeadsBy makes nextHeads from a subquery for the oldest undelivered seq of h.msg_key.
 func nextHeadsBy(oldest string) func(seqs string) string {
 	return func(seqs string) string {
-		return "SELECT COALESCE(" + oldest + ", 0) FROM {table} h WHERE h.seq IN " + seqs
+		return "SELECT COALESCE(" + oldest + ", 0) FROM {table} h WHERE h.seq " + seqs
 	}
 }
 
-func plainRemove(seqs string) string { return "DELETE FROM {table} WHERE seq IN " + seqs }
+func plainRemove(seqs string) string { return "DELETE FROM {table} WHERE seq " + seqs }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"slices"
+	"sync/atomic"
 	"time"
 )
 
@@ -23,9 +24,10 @@ const (
 type dispatcher struct {
 	*Relay
 	store *store
-	// stop ends the Run. fatal is the first panic of a callback, under Relay.reporting.
+	hooks Hooks
+	// stop ends the Run. fatal is the first panic of a callback.
 	stop  context.CancelFunc
-	fatal *panicked
+	fatal atomic.Pointer[panicked]
 	// The channels have room for all that can be held, so no send blocks. urgent is for the one
 	// suspect that is being retried: behind the queue, each suspect would wait for a whole batch.
 	queue, urgent chan leased
@@ -45,6 +47,7 @@ func newDispatcher(r *Relay, s *store) *dispatcher {
 	return &dispatcher{
 		Relay:     r,
 		store:     s,
+		hooks:     hooksOf(s.db),
 		queue:     make(chan leased, room),
 		urgent:    make(chan leased, 1),
 		outcomes:  make(chan outcome, room),

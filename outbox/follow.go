@@ -82,37 +82,43 @@ func (s *store) findFollowers(ctx context.Context, head leased, limit int) ([]le
 		due bool
 	}
 	// With msg_key = ? PostgreSQL could get the order from the primary key, and read every row.
-	ofKey := " WHERE delivered_at = 0 AND msg_key BETWEEN ? AND ? ORDER BY msg_key, seq" + s.limit
-	args := []any{[]byte(head.Key), []byte(head.Key), limit + 1}
+	const ofKey = " WHERE delivered_at = 0 AND msg_key BETWEEN ? AND ?"
+	key := []byte(head.Key)
 	rows, err := sqltable.Select(ctx, s.Conn, func(r *row) []any { return append(r.fields(), &r.due) },
-		s.read+"SELECT "+leasedColumns+", CASE WHEN lease IS NULL AND due_at <= {now} THEN 1 ELSE 0 END FROM {table}"+s.byKey+s.committed+ofKey, args...)
+		s.read+"SELECT "+leasedColumns+", CASE WHEN "+claimable+" THEN 1 ELSE 0 END FROM {table} m"+s.byKey+s.committed+
+			ofKey+" ORDER BY msg_key, seq"+s.limit, key, key, limit+1)
 	if len(rows) < 2 || rows[0].seq != head.seq {
 		return nil, err
 	}
+	run := []leased{head}
+	for len(run) < len(rows) && rows[len(run)].due {
+		run = append(run, rows[len(run)].leased)
+	}
 	// A read that skips locked rows may have left a gap. All that precedes its rows is in the index by now.
-	var all []int64
-	if s.uncommitted != "" {
-		if all, err = s.findSeqs(ctx, s.read+"SELECT seq FROM {table}"+s.uncommitted+ofKey, args...); err != nil {
+	for _, hint := range s.skipped {
+		all, err := s.findSeqs(ctx, s.read+"SELECT seq FROM {table}"+hint+ofKey+" AND seq <= ? ORDER BY msg_key, seq", key, key, run[len(run)-1].seq)
+		same := 0
+		for same < min(len(run), len(all)) && run[same].seq == all[same] {
+			same++
+		}
+		if same == 0 {
 			return nil, err
 		}
+		run = run[:same]
 	}
-	var followers []leased
-	for i := 1; i < len(rows) && rows[i].due && (s.uncommitted == "" || (i < len(all) && all[i] == rows[i].seq)); i++ {
-		followers = append(followers, rows[i].leased)
-	}
-	return followers, nil
+	return run[1:], nil
 }
 
 // markDeliveredAndClaim records done and leases next, which share a token, in one statement. Unless
 // it reports that it did all of that, none of next may be delivered.
 func (s *store) markDeliveredAndClaim(ctx context.Context, done, next []leased, d time.Duration) (all bool, _ error) {
-	allMarks, allSeqs := list(seqsOf(slices.Concat(done, next)))
-	nextMarks, nextSeqs := list(seqsOf(next))
-	isDone, doneArgs := stillLeased(done)
+	allAmong, allSeqs := s.among(seqsOf(slices.Concat(done, next)))
+	nextAmong, nextSeqs := s.among(seqsOf(next))
+	isDone, doneArgs := s.stillLeased(done)
 	// MySQL assigns from left to right, so lease is last. NULLIF gives PostgreSQL the token's type.
 	const set = "delivered_at = CASE WHEN lease IS NULL THEN 0 ELSE {now} END, due_at = CASE WHEN lease IS NULL THEN {now} + ? END, " +
 		"lease = CASE WHEN lease IS NULL THEN ? ELSE NULLIF(lease, lease) END"
-	where := fmt.Sprintf("seq IN %s AND (%s OR seq IN %s AND lease IS NULL AND due_at <= {now})", allMarks, isDone, nextMarks)
+	where := fmt.Sprintf("seq %s AND (%s OR seq %s AND "+claimable+")", allAmong, isDone, nextAmong)
 	n, err := s.Exec(ctx, s.updateOf(set, where), slices.Concat([]any{d.Milliseconds(), next[0].token}, allSeqs, doneArgs, nextSeqs)...)
 	return err == nil && n == int64(len(done)+len(next)), err
 }

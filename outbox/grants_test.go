@@ -85,6 +85,6 @@ func TestMigrateWithoutTheRightToUpgrade(t *testing.T) {
 		createReleased(t, d, "v1")
 		log := &warnings{Interface: logger.Discard}
 		require.NoError(t, outbox.Migrate(d.AsUser(t, "SELECT ON applock_outbox").Open(t, &gorm.Config{Logger: log})))
-		require.Contains(t, log.text.String(), "UpgradeDDL")
+		require.Contains(t, log.text.String(), "UpgradeScript")
 	}, testdb.Postgres, testdb.MySQL, testdb.SQLServer)
 }

@@ -17,16 +17,20 @@ type leased struct {
 	Message
 	seq      int64
 	attempts int
+	// added and headers are as they are stored.
+	added   int64
+	headers []byte
 	// token is in the row until another claim replaces it. Every later write is conditional on it.
 	token int64
 	// since is from before the claim was sent, so the lease ends here before it does on the server.
 	since time.Time
 }
 
-const leasedColumns = "seq, id, topic, msg_key, payload, attempts"
+// leasedColumns needs the alias m for the table.
+const leasedColumns = "seq, id, topic, msg_key, payload, attempts, created_at, {headers}"
 
 func (m *leased) fields() []any {
-	return []any{&m.seq, &m.ID, &m.Topic, &m.Key, &m.Payload, &m.attempts}
+	return []any{&m.seq, &m.ID, &m.Topic, &m.Key, &m.Payload, &m.attempts, &m.added, &m.headers}
 }
 
 func seqsOf(msgs []leased) []int64 {
@@ -40,8 +44,8 @@ func seqsOf(msgs []leased) []int64 {
 // lease claims those of the candidates that are due, and that no relay has or has left behind.
 func (s *store) lease(ctx context.Context, candidates []int64, d time.Duration) ([]leased, error) {
 	token, since := rand.Int64(), time.Now()
-	marks, seqs := list(candidates)
-	n, err := s.Exec(ctx, fmt.Sprintf(s.claim, marks), append([]any{token, d.Milliseconds()}, seqs...)...)
+	among, seqs := s.among(candidates)
+	n, err := s.Exec(ctx, fmt.Sprintf(s.claim, among), append([]any{token, d.Milliseconds()}, seqs...)...)
 	if n == 0 || err != nil {
 		return nil, err
 	}
@@ -50,15 +54,15 @@ func (s *store) lease(ctx context.Context, candidates []int64, d time.Duration) 
 
 // readLeased returns those of the candidates that a claim has won.
 func (s *store) readLeased(ctx context.Context, candidates []int64, token int64, since time.Time) ([]leased, error) {
-	marks, seqs := list(candidates)
+	among, seqs := s.among(candidates)
 	return sqltable.Select(ctx, s.Conn, func(m *leased) []any {
 		m.token, m.since = token, since
 		return m.fields()
-	}, s.read+"SELECT "+leasedColumns+" FROM {table}"+s.bySeq+" WHERE seq IN "+marks+" AND lease = ? ORDER BY seq", append(seqs, token)...)
+	}, s.read+"SELECT "+leasedColumns+" FROM {table} m"+s.bySeq+" WHERE seq "+among+" AND lease = ? ORDER BY seq", append(seqs, token)...)
 }
 
 // stillLeased is the condition for those of msgs that no other claim has taken over.
-func stillLeased(msgs []leased) (condition string, args []any) {
+func (s *store) stillLeased(msgs []leased) (condition string, args []any) {
 	var tokens []int64
 	for _, m := range msgs {
 		if !slices.Contains(tokens, m.token) {
@@ -66,51 +70,62 @@ func stillLeased(msgs []leased) (condition string, args []any) {
 		}
 	}
 	// A row can bear no token of the list but its own: a relay does not claim what it holds.
-	seqMarks, seqArgs := list(seqsOf(msgs))
-	tokenMarks, tokenArgs := list(tokens)
-	return "seq IN " + seqMarks + " AND lease IN " + tokenMarks, append(seqArgs, tokenArgs...)
+	seqAmong, seqArgs := s.among(seqsOf(msgs))
+	tokenAmong, tokenArgs := s.among(tokens)
+	return "seq " + seqAmong + " AND lease " + tokenAmong, append(seqArgs, tokenArgs...)
 }
 
-// settle ends the leases of msgs with the given assignments.
-func (s *store) settle(ctx context.Context, msgs []leased, set string, args ...any) error {
+// settle ends the leases of msgs with the given assignments, and counts those that it still had.
+func (s *store) settle(ctx context.Context, msgs []leased, set string, args ...any) (settled int64, _ error) {
 	for chunk := range slices.Chunk(msgs, 2*batchSize) {
-		condition, conditionArgs := stillLeased(chunk)
-		if _, err := s.Exec(ctx, s.updateOf("lease = NULL, "+set, condition), slices.Concat(args, conditionArgs)...); err != nil {
-			return err
+		condition, conditionArgs := s.stillLeased(chunk)
+		n, err := s.Exec(ctx, s.updateOf("lease = NULL, "+set, condition), slices.Concat(args, conditionArgs)...)
+		if err != nil {
+			return settled, err
 		}
+		settled += n
 	}
-	return nil
+	return settled, nil
 }
 
 func (s *store) markDelivered(ctx context.Context, msgs []leased) error {
-	return s.settle(ctx, msgs, "due_at = NULL, delivered_at = {now}")
+	_, err := s.settle(ctx, msgs, "due_at = NULL, delivered_at = {now}")
+	return err
 }
 
-// handBack lets any relay claim msgs at once, and counts no attempt.
+// handBack lets any relay claim msgs at once, and counts no attempt. Its due_at shows Cancel that
+// a handler may have seen them.
 func (s *store) handBack(ctx context.Context, msgs []leased) error {
-	return s.settle(ctx, msgs, "due_at = {now}")
+	_, err := s.settle(ctx, msgs, "due_at = created_at - 1")
+	return err
 }
 
 func (s *store) markFailed(ctx context.Context, m leased, cause error, delay time.Duration) error {
-	return s.countFailure(ctx, m, cause, "due_at = {now} + ?", delay.Milliseconds())
+	_, err := s.countFailure(ctx, m, cause, "due_at = {now} + ?", atLeast(delay))
+	return err
 }
 
-func (s *store) markDead(ctx context.Context, m leased, cause error) error {
-	return s.countFailure(ctx, m, cause, "due_at = NULL")
+// markDead reports whether m is now a dead letter. If not, another relay has taken it over.
+func (s *store) markDead(ctx context.Context, m leased, cause error) (bool, error) {
+	n, err := s.countFailure(ctx, m, cause, "due_at = NULL")
+	return n > 0, err
 }
+
+// atLeast is the milliseconds to add to {now} for a delay. Both are cut to a millisecond.
+func atLeast(delay time.Duration) int64 { return delay.Milliseconds() + 2 }
 
 // countFailure falls back to ASCII, since a text that the connection's character set refuses
 // would stop the relay for good.
-func (s *store) countFailure(ctx context.Context, m leased, cause error, set string, args ...any) error {
-	write := func(text string) error {
+func (s *store) countFailure(ctx context.Context, m leased, cause error, set string, args ...any) (int64, error) {
+	write := func(text string) (int64, error) {
 		return s.settle(ctx, []leased{m}, set+", attempts = attempts + 1, last_error = ?", append(args, text)...)
 	}
 	text := storable(cause)
-	err := write(text)
+	n, err := write(text)
 	if plain := notASCII.ReplaceAllString(text, "?"); err != nil && plain != text {
 		return write(plain)
 	}
-	return err
+	return n, err
 }
 
 var notASCII = regexp.MustCompile(`[^[:ascii:]]`)

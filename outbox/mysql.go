@@ -21,12 +21,17 @@ var mysql = dialect{
 	attempts     int NOT NULL DEFAULT 0,
 	last_error   varchar(1000),
 	not_before   bigint NOT NULL DEFAULT 0,
+	headers      mediumblob,
 	KEY by_key (delivered_at, msg_key, seq),
 	KEY by_delay (not_before, delivered_at, msg_key, seq)
 ) ENGINE = InnoDB DEFAULT CHARSET = utf8mb4 COLLATE = utf8mb4_bin`,
-	upgrade:    []string{"ALTER TABLE {table} ADD COLUMN not_before bigint NOT NULL DEFAULT 0, ADD KEY by_delay (not_before, delivered_at, msg_key, seq)"},
+	upgrades: map[string][]string{
+		delaysColumn:  {"ALTER TABLE {table} ADD COLUMN not_before bigint NOT NULL DEFAULT 0, ADD KEY by_delay (not_before, delivered_at, msg_key, seq)"},
+		headersColumn: {"ALTER TABLE {table} ADD COLUMN headers mediumblob"},
+	},
 	withDelays: plainWithDelays,
 	noKey:      "''",
+	noBytes:    "NULL",
 	insert:     insertInto + "VALUES %s",
 	row:        plainRow,
 	// MySQL skips through an index only when its statistics say so, and one long backlog among
@@ -41,11 +46,11 @@ FROM (
 ORDER BY h.msg_key`,
 	nextHeads: nextHeadsBy(mysqlOldest),
 	unkeyed:   "SELECT seq FROM {table} FORCE INDEX ({index}) WHERE {ready} AND msg_key = '' AND due_at <= {now} ORDER BY seq LIMIT ?",
-	claim:     "UPDATE {table} FORCE INDEX (PRIMARY) SET lease = ?, due_at = {now} + ? WHERE seq IN %s AND " + claimable,
+	claim:     "UPDATE {table} FORCE INDEX (PRIMARY) SET lease = ?, due_at = {now} + ? WHERE seq %s AND " + claimable,
 	update:    "UPDATE {table} FORCE INDEX (PRIMARY) SET %s WHERE %s",
 	// A plain DELETE takes no index hint, and MariaDB ignores one on a list, so join the list.
 	remove: func(seqs string) string {
-		rows := strings.NewReplacer("(?", "(SELECT ? AS n", ", ?", " UNION SELECT ?").Replace(seqs)
+		rows := strings.NewReplacer("IN (?", "(SELECT ? AS n", ", ?", " UNION SELECT ?").Replace(seqs)
 		return "DELETE {table} FROM " + rows + " listed STRAIGHT_JOIN {table} FORCE INDEX (PRIMARY) WHERE seq = n"
 	},
 	byKey: " FORCE INDEX (by_key)",

@@ -18,15 +18,23 @@ var postgres = dialect{
 	attempts     integer NOT NULL DEFAULT 0,
 	last_error   text,
 	not_before   bigint NOT NULL DEFAULT 0,
+	headers      bytea,
 	UNIQUE (delivered_at, msg_key, seq),
 	UNIQUE (not_before, delivered_at, msg_key, seq)
 )`,
-	upgrade: []string{"ALTER TABLE {table} ADD COLUMN not_before bigint NOT NULL DEFAULT 0, ADD UNIQUE (not_before, delivered_at, msg_key, seq)"},
+	upgrades: map[string][]string{
+		delaysColumn:  {"ALTER TABLE {table} ADD COLUMN not_before bigint NOT NULL DEFAULT 0, ADD UNIQUE (not_before, delivered_at, msg_key, seq)"},
+		headersColumn: {"ALTER TABLE {table} ADD COLUMN headers bytea"},
+	},
 	// With not_before = 0 either index would give the order, and old statistics could pick the wrong one.
 	withDelays: []string{"{ready}", "not_before = ANY ('{0}') AND delivered_at = 0", "{order}", "not_before, "},
 	noKey:      "''",
-	insert:     insertInto + "VALUES %s",
-	row:        plainRow,
+	noBytes:    "CAST(NULL AS bytea)",
+	// For a list of hundreds the planner would read the whole table, up to tens of thousands of rows.
+	// It takes the array of a subquery for a short one.
+	longList: "= ANY (CAST((SELECT CAST(CAST(? AS text) AS bigint[])) AS bigint[]))",
+	insert:   insertInto + "VALUES %s",
+	row:      plainRow,
 	heads: `WITH RECURSIVE head AS (
 	(SELECT msg_key, seq, due_at FROM {table} WHERE {ready} AND msg_key > ? ORDER BY {order}msg_key, seq LIMIT 1)
 	UNION ALL
@@ -40,7 +48,7 @@ SELECT msg_key, seq, CASE WHEN due_at <= {now} AND seq = ` + postgresOldest + ` 
 	// delivered row.
 	unkeyed: "SELECT seq FROM {table} WHERE {ready} AND msg_key <= '' AND due_at <= {now} ORDER BY {order}msg_key, seq LIMIT ?",
 	claim: `UPDATE {table} SET lease = ?, due_at = {now} + ?
-WHERE seq = ANY (ARRAY(SELECT seq FROM {table} WHERE seq IN %s AND ` + claimable + ` FOR UPDATE SKIP LOCKED))`,
+WHERE seq = ANY (ARRAY(SELECT seq FROM {table} WHERE seq %s AND ` + claimable + ` FOR UPDATE SKIP LOCKED))`,
 	update: "UPDATE {table} SET %s WHERE %s",
 	remove: plainRemove,
 	limit:  " LIMIT ?",

@@ -54,16 +54,26 @@ func (d *dispatcher) record(ctx context.Context) error {
 }
 
 func (d *dispatcher) recordFailure(ctx context.Context, o outcome) (err error) {
-	attempt := o.attempts + 1
-	if attempt < d.maxAttempts {
+	attempt, last, dead := o.attempts+1, d.maxAttempts, false
+	if o.advice != nil && o.advice.permanent {
+		last = attempt
+	}
+	switch {
+	case attempt >= last:
+		dead, err = d.store.markDead(ctx, o.leased, o.err)
+	case o.advice != nil:
+		err = d.store.markFailed(ctx, o.leased, o.err, o.advice.delay)
+	default:
 		err = d.store.markFailed(ctx, o.leased, o.err, d.backoff.Delay(attempt))
-	} else {
-		err = d.store.markDead(ctx, o.leased, o.err)
 	}
-	if err == nil {
-		d.report(ctx, fmt.Errorf("message %s: attempt %d of %d: %w", o.ID, attempt, d.maxAttempts, o.err))
+	if err != nil {
+		return err
 	}
-	return err
+	if dead && d.hooks.Dead != nil {
+		d.callBack(ctx, func() { d.hooks.Dead(ctx, d.table, o.ID) })
+	}
+	d.report(ctx, fmt.Errorf("message %s: attempt %d of %d: %w", o.ID, attempt, last, o.err))
+	return nil
 }
 
 func (d *dispatcher) forget(msgs ...leased) {

@@ -32,7 +32,8 @@ func NewRelay(db *gorm.DB, deliver func(ctx context.Context, m Message) error, o
 }
 
 // NewRelay returns a relay that calls deliver for each committed message, with no transaction
-// open, and concurrently for different keys. An error or a panic is a failed attempt.
+// open, and concurrently for different keys. An error or a panic is a failed attempt; see
+// also [Permanent] and [RetryAfter]. [DeliveryOf] gives deliver the headers and the attempt's number.
 //
 // deliver must return when ctx ends: after the [Lease], another relay may take the message.
 // After a second lease this relay counts a failed attempt, and stops waiting for deliver.
@@ -93,8 +94,8 @@ func (r *Relay) Run(ctx context.Context) error {
 	d.work(ctx) // skips what is queued, though every worker may be busy
 	d.finish(context.WithoutCancel(ctx))
 	workers.Wait()
-	if d.fatal != nil {
-		panic(d.fatal.value)
+	if p := d.fatal.Load(); p != nil {
+		panic(p.value)
 	}
 	return nil
 }
@@ -102,28 +103,4 @@ func (r *Relay) Run(ctx context.Context) error {
 // rest waits after so many database errors in a row.
 func rest(ctx context.Context, failures int) {
 	acquire.Sleep(ctx, acquire.Backoff{First: 10 * time.Millisecond, Limit: 5 * time.Second}.Delay(failures))
-}
-
-// report passes err to OnError.
-func (d *dispatcher) report(ctx context.Context, err error) {
-	err = fmt.Errorf("outbox: %s: %w", d.table, err)
-	if d.onError != nil {
-		d.callBack(ctx, func() { d.onError(err) })
-	} else {
-		d.callBack(ctx, func() { d.db.Logger.Error(ctx, "%v", err) })
-	}
-}
-
-// callBack runs the user's fn, one at a time. If fn panics, the relay stops as it does when its
-// context ends, and Run passes the panic on.
-func (d *dispatcher) callBack(ctx context.Context, fn func()) {
-	d.reporting.Lock()
-	defer d.reporting.Unlock()
-	done := make(chan *panicked, 1)
-	go catch(fn, func(p *panicked) { done <- p })
-	if p := <-done; p != nil && d.fatal == nil {
-		d.fatal = p
-		d.stop()
-		d.db.Logger.Error(ctx, "outbox: %s: the relay stops: %v", d.table, p)
-	}
 }

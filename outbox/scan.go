@@ -203,8 +203,8 @@ func leaveOut(sorted []string, after string) (condition string, args []any) {
 
 // findNextHeads returns the oldest undelivered messages of the keys of the given ones.
 func (s *store) findNextHeads(ctx context.Context, delivered []int64) ([]int64, error) {
-	marks, args := list(delivered)
-	seqs, err := s.findSeqs(ctx, s.nextHeads(marks), args...)
+	among, args := s.among(delivered)
+	seqs, err := s.findSeqs(ctx, s.nextHeads(among), args...)
 	slices.Sort(seqs)
 	return slices.DeleteFunc(slices.Compact(seqs), func(seq int64) bool { return seq == 0 }), err
 }
@@ -216,7 +216,7 @@ func (s *store) endDelays(ctx context.Context) (more bool, _ error) {
 		return false, nil
 	}
 	n, err := s.changeFound(ctx, "not_before > 0 AND not_before <= {now} ORDER BY not_before"+s.limit, []any{maxClaim}, func(seqs string) string {
-		return s.updateOf("not_before = 0", "seq IN "+seqs)
+		return s.updateOf("not_before = 0", "seq "+seqs)
 	})
 	return n > 0, err
 }

@@ -17,18 +17,23 @@ var sqlite = dialect{
 	attempts     INTEGER NOT NULL DEFAULT 0,
 	last_error   TEXT,
 	not_before   INTEGER NOT NULL DEFAULT 0,
+	headers      BLOB,
 	UNIQUE (delivered_at, msg_key, seq),
 	UNIQUE (not_before, delivered_at, msg_key, seq)
 )`,
-	upgrade: []string{
-		"ALTER TABLE {table} ADD COLUMN not_before INTEGER NOT NULL DEFAULT 0",
-		`CREATE UNIQUE INDEX {schema}"{name}_by_delay" ON "{name}" (not_before, delivered_at, msg_key, seq)`,
+	upgrades: map[string][]string{
+		delaysColumn: {
+			"ALTER TABLE {table} ADD COLUMN not_before INTEGER NOT NULL DEFAULT 0",
+			`CREATE UNIQUE INDEX {schema}"{name}_by_delay" ON "{name}" (not_before, delivered_at, msg_key, seq)`,
+		},
+		headersColumn: {"ALTER TABLE {table} ADD COLUMN headers BLOB"},
 	},
 	withDelays: plainWithDelays,
 	noKey:      "x''",
+	noBytes:    "NULL",
 	insert:     insertInto + "VALUES %s",
 	// Some drivers bind an empty []byte as NULL.
-	row: "(?, ?, coalesce(?, x''), coalesce(?, x''), {times})",
+	row: "(?, ?, coalesce(?, x''), coalesce(?, x''), {shared})",
 	heads: `WITH RECURSIVE head (msg_key, seq, due_at) AS (
 	SELECT ?, NULL, NULL
 	UNION ALL
@@ -40,7 +45,7 @@ var sqlite = dialect{
 SELECT msg_key, seq, CASE WHEN due_at <= {now} AND seq = ` + sqliteOldest + ` THEN 1 ELSE 0 END FROM head h WHERE seq IS NOT NULL ORDER BY msg_key`,
 	nextHeads: nextHeadsBy(sqliteOldest),
 	unkeyed:   "SELECT seq FROM {table} WHERE {ready} AND msg_key = x'' AND due_at <= {now} ORDER BY seq LIMIT ?",
-	claim:     "UPDATE {table} SET lease = ?, due_at = {now} + ? WHERE seq IN %s AND " + claimable,
+	claim:     "UPDATE {table} SET lease = ?, due_at = {now} + ? WHERE seq %s AND " + claimable,
 	update:    "UPDATE {table} SET %s WHERE %s",
 	remove:    plainRemove,
 	limit:     " LIMIT ?",

@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"math/bits"
+	"strconv"
 	"strings"
 
 	"gorm.io/gorm"
@@ -52,9 +53,9 @@ func (t Table) onSource(db *gorm.DB) (*store, error) {
 	case err != nil:
 		return nil, err
 	case gormx.InTransaction(s.db):
-		return nil, fmt.Errorf("%w: of the outbox's calls, only Add and AddAfter take a transaction", applock.ErrInvalid)
+		return nil, fmt.Errorf("%w: of the outbox's calls, only Add, AddAfter and Cancel take a transaction", applock.ErrInvalid)
 	case db.DryRun:
-		return nil, fmt.Errorf("%w: of the outbox's calls, only Add and AddAfter support DryRun", applock.ErrUnsupported)
+		return nil, fmt.Errorf("%w: of the outbox's calls, only Add, AddAfter and Cancel support DryRun", applock.ErrUnsupported)
 	}
 	return s, nil
 }
@@ -77,6 +78,21 @@ func list[T any](values []T) (marks string, args []any) {
 	return "(?" + strings.Repeat(", ?", len(args)-1) + ")", args
 }
 
+// among returns what comes after a column's name to test for one or more values, and its arguments.
+func (s *store) among(values []int64) (test string, args []any) {
+	const short = 8
+	if s.longList == "" || len(values) <= short {
+		marks, args := list(values)
+		return "IN " + marks, args
+	}
+	numbers := make([]string, len(values))
+	for i, value := range values {
+		numbers[i] = strconv.FormatInt(value, 10)
+	}
+	// The comment keeps a plan that was cached for a small table away from the lists of a large one.
+	return fmt.Sprintf("%s /* %d */", s.longList, bits.Len(uint(len(values)))), []any{"{" + strings.Join(numbers, ",") + "}"}
+}
+
 // changeFound reads which rows match a condition, and runs a statement on the list of their
 // seq. A statement with the condition itself could wait for a writer's open transaction.
 func (s *store) changeFound(ctx context.Context, condition string, args []any, statement func(seqs string) string) (int64, error) {
@@ -84,6 +100,6 @@ func (s *store) changeFound(ctx context.Context, condition string, args []any, s
 	if len(seqs) == 0 || err != nil {
 		return 0, err
 	}
-	marks, args := list(seqs)
-	return s.Exec(ctx, statement(marks), args...)
+	among, args := s.among(seqs)
+	return s.Exec(ctx, statement(among), args...)
 }

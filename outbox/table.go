@@ -27,9 +27,9 @@ func Migrate(db *gorm.DB) error { return DefaultTable.Migrate(db) }
 // Migrate creates the table if it is missing. It is safe to repeat and to run from several
 // processes at once, and sends no DDL if the table is complete. db must not be in a transaction.
 //
-// If the table lacks the column not_before, Migrate runs [Table.UpgradeDDL]. If it may not alter
-// the table, or the table stays busy for 2 s, it warns through GORM's logger and returns nil,
-// because only [AddAfter] needs that column.
+// If the table lacks a column of [Table.UpgradeScript], Migrate adds it. If it may not alter the
+// table, or the table stays busy for 2 s, it warns through GORM's logger and returns nil, because
+// only [AddAfter] and [WithHeaders] need those columns.
 func (t Table) Migrate(db *gorm.DB) error {
 	s, err := t.onSource(db)
 	if err != nil {
@@ -43,13 +43,7 @@ func (t Table) Migrate(db *gorm.DB) error {
 	if unique, err := s.HasUniqueKey(ctx, "id"); err == nil && !unique {
 		db.Logger.Warn(ctx, "outbox: %s has no unique key on id, so Add would take an ID twice; add one as DDL shows", t)
 	}
-	if s.Probe(ctx, "not_before") == nil {
-		return nil
-	}
-	// Another process may have won the race to upgrade it.
-	if err := s.Alter(ctx, s.upgrade); err != nil && s.Probe(ctx, "not_before") != nil {
-		db.Logger.Warn(ctx, "outbox: AddAfter will fail on %s until Migrate or UpgradeDDL has added its column not_before: %v", t, err)
-	}
+	s.upgrade(ctx, t)
 	return ctx.Err()
 }
 

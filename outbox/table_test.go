@@ -87,15 +87,19 @@ func TestDDLInASchema(t *testing.T) {
 	})
 }
 
-// Migration tools run a file one statement at a time, and end each at a semicolon.
+// runScript does as migration tools do: one statement at a time, each up to a semicolon.
+func runScript(t *testing.T, db *gorm.DB, script string) {
+	for statement := range strings.SplitSeq(strings.TrimSuffix(script, ";\n"), ";") {
+		require.NoError(t, db.Exec(statement).Error)
+	}
+}
+
 func TestScript(t *testing.T) {
 	testdb.Each(t, func(t *testing.T, d *testdb.Database) {
 		db, log := d.Open(t), &warnings{Interface: logger.Discard}
 		script, err := outbox.DefaultTable.Script(db.Name())
 		require.NoError(t, err)
-		for statement := range strings.SplitSeq(strings.TrimSuffix(script+script, ";\n"), ";") {
-			require.NoError(t, db.Exec(statement).Error)
-		}
+		runScript(t, db, script+script)
 		require.NoError(t, addAfter(db, time.Hour, outbox.Message{}))
 		require.NoError(t, outbox.Migrate(db.Session(&gorm.Session{Logger: log})))
 		require.Empty(t, log.text.String())

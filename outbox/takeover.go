@@ -88,9 +88,9 @@ func (d *dispatcher) reportTakeover(ctx context.Context, m leased) {
 
 // findSuspects returns those of the candidates whose lease has ended without a result.
 func (s *store) findSuspects(ctx context.Context, candidates []int64) ([]leased, error) {
-	marks, seqs := list(candidates)
+	among, seqs := s.among(candidates)
 	return sqltable.Select(ctx, s.Conn, func(m *leased) []any { return []any{&m.seq, &m.ID, &m.token, &m.attempts} },
-		s.read+"SELECT seq, id, lease, attempts FROM {table}"+s.committed+" WHERE seq IN "+marks+" AND lease IS NOT NULL AND due_at <= {now} ORDER BY seq", seqs...)
+		s.read+"SELECT seq, id, lease, attempts FROM {table}"+s.committed+" WHERE seq "+among+" AND lease IS NOT NULL AND due_at <= {now} ORDER BY seq", seqs...)
 }
 
 // takeOver claims a suspect, unless another relay has done so.

@@ -218,14 +218,21 @@ func TestTwoRelaysNeverTakeOneMessageOver(t *testing.T) {
 		db, first, second := open(t, d), newGate(), newGate()
 		add(t, db, outbox.Message{ID: "a"}, outbox.Message{ID: "b"})
 		require.NoError(t, db.Exec("UPDATE applock_outbox SET lease = 42").Error)
-		start(t, db, first.deliver, outbox.Concurrency(1))
+		stopFirst := start(t, db, first.deliver, outbox.Concurrency(1))
 		require.Equal(t, "a", receive(t, first.inbox).ID) // and it has noted b for its next turn
 		start(t, d.Open(t), second.deliver, outbox.Concurrency(1))
 		require.Equal(t, "b", receive(t, second.inbox).ID)
 
+		leaseOfB := func() (lease *int64) {
+			require.NoError(t, db.Raw("SELECT lease FROM applock_outbox WHERE id = ?", []byte("b")).Row().Scan(&lease))
+			return lease
+		}
+		before := leaseOfB()
 		close(first.opened)
-		add(t, db, outbox.Message{ID: "end"})
-		require.Equal(t, "end", receive(t, first.inbox).ID)
+		awaitBacklog(t, db, 1, 0)
+		stopFirst() // which finishes the step that recorded a
+		require.Empty(t, first.inbox)
+		require.Equal(t, before, leaseOfB())
 	})
 }
 
