@@ -28,6 +28,16 @@ func Example() {
 	// Output: <nil>
 }
 
+func ExampleInstrumentOutbox() {
+	db, err := gorm.Open(sqlite.Open(":memory:"))
+	if err != nil {
+		log.Fatal(err)
+	}
+	err = otelapplock.InstrumentOutbox(db, otelapplock.Config{})
+	fmt.Println(err)
+	// Output: <nil>
+}
+
 type printer struct{}
 
 func (printer) Observe(_ context.Context, e applock.Event) {

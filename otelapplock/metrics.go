@@ -63,7 +63,7 @@ func (m *metrics) record(ctx context.Context, e applock.Event) {
 		m.waiters.Add(ctx, 1, metric.WithAttributes(ownerOf(e)))
 	case applock.EventResult:
 		m.waiters.Add(ctx, -1, metric.WithAttributes(ownerOf(e)))
-		labels := metric.WithAttributes(ownerOf(e), outcomeOf(e))
+		labels := metric.WithAttributes(withErrorType(e.Err, ownerOf(e), outcomeOf(e))...)
 		m.acquisitions.Add(ctx, 1, labels)
 		m.wait.Record(ctx, e.Waited.Seconds(), labels)
 	case applock.EventRetry:

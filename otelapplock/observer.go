@@ -1,6 +1,6 @@
 // Package otelapplock reports what applock's locks do as OpenTelemetry metrics, with a span
 // for each wait and each report. Lock names never become metric labels, so the number of series
-// is fixed.
+// is fixed. [InstrumentOutbox] does the same for the outbox.
 package otelapplock
 
 import (
@@ -25,6 +25,16 @@ type Config struct {
 	TracerProvider trace.TracerProvider
 }
 
+func (c Config) instruments() (metric.Meter, trace.Tracer) {
+	if c.MeterProvider == nil {
+		c.MeterProvider = otel.GetMeterProvider()
+	}
+	if c.TracerProvider == nil {
+		c.TracerProvider = otel.GetTracerProvider()
+	}
+	return c.MeterProvider.Meter(scope), c.TracerProvider.Tracer(scope)
+}
+
 // Observer is an [applock.Observer] that records metrics and spans. Make one with [New].
 type Observer struct {
 	metrics *metrics
@@ -34,23 +44,18 @@ type Observer struct {
 // New returns an observer to pass to [applock.Observe]. It lasts as long as its MeterProvider. Use
 // one for all the databases of a provider, because two would overwrite each other's gauge.
 func New(config Config) (*Observer, error) {
-	if config.MeterProvider == nil {
-		config.MeterProvider = otel.GetMeterProvider()
-	}
-	if config.TracerProvider == nil {
-		config.TracerProvider = otel.GetTracerProvider()
-	}
-	m, err := newMetrics(config.MeterProvider.Meter(scope))
+	meter, tracer := config.instruments()
+	m, err := newMetrics(meter)
 	if err != nil {
 		return nil, fmt.Errorf("otelapplock: creating the instruments: %w", err)
 	}
-	return &Observer{metrics: m, tracer: config.TracerProvider.Tracer(scope)}, nil
+	return &Observer{metrics: m, tracer: tracer}, nil
 }
 
 // Observe records e in the metrics, and adds a span for a finished wait or a report. It implements
 // [applock.Observer].
 func (o *Observer) Observe(ctx context.Context, e applock.Event) {
-	o.metrics.record(ctx, e)
+	o.metrics.record(context.WithoutCancel(ctx), e) // or the oldest SDK would not count a canceled request
 	switch e.Kind {
 	case applock.EventResult:
 		traceWait(ctx, o.tracer, e)

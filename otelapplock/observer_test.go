@@ -89,6 +89,10 @@ func (f *fixture) collect(t *testing.T) map[string]float64 {
 				for _, p := range points.DataPoints {
 					series[key(p.Attributes)] = float64(p.Value)
 				}
+			case metricdata.Gauge[int64]:
+				for _, p := range points.DataPoints {
+					series[key(p.Attributes)] = float64(p.Value)
+				}
 			case metricdata.Gauge[float64]:
 				for _, p := range points.DataPoints {
 					series[key(p.Attributes)] = p.Value
@@ -130,15 +134,15 @@ func TestContention(t *testing.T) {
 
 	series, elapsed := f.collect(t), time.Since(began).Seconds()
 	assert.Subset(t, series, map[string]float64{
-		"applock.acquisitions{granted,transaction}":  1,
-		"applock.acquisitions{timeout,transaction}":  2,
-		"applock.wait.duration{timeout,transaction}": 2,
-		"applock.retries{transaction}":               1,
-		waiters:                                      0,
-		ended:                                        1,
-		oldest:                                       0,
+		"applock.acquisitions{granted,transaction}":          1,
+		"applock.acquisitions{timeout,transaction,timeout}":  2,
+		"applock.wait.duration{timeout,transaction,timeout}": 2,
+		"applock.retries{transaction}":                       1,
+		waiters:                                              0,
+		ended:                                                1,
+		oldest:                                               0,
 	})
-	for _, sum := range []string{"applock.wait.duration{timeout,transaction}.sum", ended + ".sum"} {
+	for _, sum := range []string{"applock.wait.duration{timeout,transaction,timeout}.sum", ended + ".sum"} {
 		assert.Greater(t, series[sum], 0.03, sum)
 		assert.Less(t, series[sum], elapsed, sum)
 	}
@@ -210,6 +214,7 @@ func TestSpan(t *testing.T) {
 	})
 	assert.Subset(t, refused.Attributes(), []attribute.KeyValue{
 		attribute.String("applock.outcome", "timeout"),
+		attribute.String("error.type", "timeout"),
 		attribute.String("applock.stage", "server"),
 		attribute.Int("applock.count", 2),
 	})

@@ -24,7 +24,7 @@ func traceWait(ctx context.Context, tracer trace.Tracer, e applock.Event) {
 	if !span.IsRecording() {
 		return
 	}
-	span.SetAttributes(ownerOf(e), outcomeOf(e), attribute.Int("applock.count", len(e.Locks)))
+	span.SetAttributes(withErrorType(e.Err, ownerOf(e), outcomeOf(e), attribute.Int("applock.count", len(e.Locks)))...)
 
 	var about applock.Claim
 	if len(e.Locks) > 0 {
