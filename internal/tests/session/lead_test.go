@@ -55,7 +55,7 @@ func nextTerm(w *world.World, c *candidate) context.Context {
 	return nil
 }
 
-func awaitLoss(w *world.World, term context.Context) {
+func awaitLoss(term context.Context, w *world.World) {
 	w.Helper()
 	w.Await("the loss", func() bool { return term.Err() != nil })
 	assert.ErrorIs(w, context.Cause(term), applock.ErrLockLost)
@@ -72,7 +72,7 @@ func (conformance) KilledLeaderIsReplacedAndStandsAgain(w *world.World) {
 
 	w.Kill(w, id)
 	nextTerm(w, second)
-	awaitLoss(w, term)
+	awaitLoss(term, w)
 	w.AwaitWaiters(w.DB, "leader", 1)
 	assert.Empty(w, first.terms)
 
@@ -99,7 +99,7 @@ func TestLeaderOutlastsARestart(t *testing.T) {
 			c := stand(w, w.DB, applock.Observe(&events))
 			term := nextTerm(w, c)
 			w.Restart(w)
-			awaitLoss(w, term)
+			awaitLoss(term, w)
 			nextTerm(w, c)
 			assert.True(w, w.Busy("leader"))
 			assert.NotEmpty(w, events.Of(applock.EventRetry))
@@ -115,7 +115,7 @@ func TestLeaderOutlastsAPartition(t *testing.T) {
 		term := nextTerm(w, c)
 		resume := proxy.Stall()
 		defer resume()
-		awaitLoss(w, term)
+		awaitLoss(term, w)
 		w.Await("a try that gets no answer", func() bool { return len(events.Of(applock.EventRetry)) > 1 })
 		resume()
 		nextTerm(w, c)

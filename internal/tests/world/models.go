@@ -63,8 +63,11 @@ type Account struct {
 	Balance int
 }
 
-// FirstAccount is seeded, and HookedAccount is the ID that the hook gives.
-var FirstAccount, HookedAccount = uuid.MustParse("aaaaaaaa-0000-4000-8000-000000000001"), uuid.MustParse("bbbbbbbb-0000-4000-8000-000000000002")
+// The ID of the seeded account, and the one that the hook gives.
+var (
+	FirstAccount  = uuid.MustParse("aaaaaaaa-0000-4000-8000-000000000001")
+	HookedAccount = uuid.MustParse("bbbbbbbb-0000-4000-8000-000000000002")
+)
 
 // AppLocks names the row's locks.
 func (*Account) AppLocks() []applock.Template { return []applock.Template{{Name: "account:{ID}"}} }
