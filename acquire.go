@@ -15,7 +15,7 @@ import (
 //
 // After [ErrTimeout] the transaction is still usable. After [ErrDeadlock] you must roll it back.
 func Acquire(tx *gorm.DB, resources []string, opts ...Option) error {
-	c, err := newCall(tx, resources, opts)
+	c, err := newCall(tx, resources, opts, callKind{releasable: true})
 	switch {
 	case err != nil:
 		return err
@@ -26,7 +26,6 @@ func Acquire(tx *gorm.DB, resources []string, opts ...Option) error {
 	case c.Joined == nil:
 		return fmt.Errorf("%w: Acquire needs one; use WithAppLocks", ErrNoTransaction)
 	}
-	c.Releasable = true
 	_, err = txn.Enter(c.Attempt)
 	return err
 }
@@ -58,7 +57,7 @@ func Held(tx *gorm.DB, resource string, opts ...Option) (Mode, error) {
 
 // callInTransaction prepares a call about one name in an open transaction.
 func callInTransaction(tx *gorm.DB, resource string, opts []Option) (call, error) {
-	c, err := newCall(tx, []string{resource}, opts)
+	c, err := newCall(tx, []string{resource}, opts, callKind{})
 	switch {
 	case err != nil:
 	case c.hasAlso:

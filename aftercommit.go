@@ -1,12 +1,10 @@
 package applock
 
 import (
-	"errors"
 	"fmt"
 
 	"gorm.io/gorm"
 
-	"github.com/gorm-applock/applock/internal/gormx"
 	"github.com/gorm-applock/applock/internal/txn"
 )
 
@@ -20,16 +18,16 @@ import (
 // failed nested call or nested Transaction, drops those added since.
 //
 // tx is that of a locked call or of a write's hook. The plugin sees the commit of a plain
-// db.Transaction or db.Begin only on MySQL or with [Connector]; otherwise AfterCommit returns
-// [ErrUnsupported]. Outside a transaction it returns [ErrNoTransaction]. After an error, or under
+// db.Transaction, db.Begin or db.CreateInBatches only on MySQL, with [JoinContext] or with
+// [Connector]; otherwise AfterCommit returns [ErrUnsupported]. Outside a transaction it returns [ErrNoTransaction]. After an error, or under
 // DryRun, fn never runs.
 //
-// With [Connector], the functions of a plain db.Transaction or db.Begin start while database/sql
+// With [Connector] alone, the functions of a plain db.Transaction or db.Begin start while database/sql
 // still holds the connection. They run on another goroutine, and a panic goes to GORM's logger.
 // Commit waits for them for up to five seconds, or until somebody starts to wait for a connection
 // of the pool, so it may return before they have run.
 func AfterCommit(tx *gorm.DB, fn func()) error {
-	p, err := pluginOf(tx)
+	c, err := newCall(tx, nil, nil, callKind{})
 	switch {
 	case err != nil:
 		return err
@@ -37,29 +35,11 @@ func AfterCommit(tx *gorm.DB, fn func()) error {
 		return errNilFunc
 	case tx.DryRun:
 		return nil
-	}
-	a, err := p.locker.NewAttempt(tx)
-	if err != nil {
-		return err
-	} else if a.Joined == nil {
+	case c.Joined == nil:
 		return fmt.Errorf("%w: AfterCommit needs one", ErrNoTransaction)
 	}
-	return txn.AfterCommit(a, fn)
+	return txn.AfterCommit(c.Attempt, fn)
 }
 
 // AfterCommit runs fn once db's transaction has committed. See [AfterCommit].
 func (db *DB) AfterCommit(fn func()) error { return AfterCommit(db.gormDB, fn) }
-
-// watchDefaultTransactions lets the plugin see the end of the transaction that GORM begins
-// around a write.
-func watchDefaultTransactions(db *gorm.DB) error {
-	all := db.Callback()
-	return errors.Join(watchDefault(all.Create()), watchDefault(all.Update()), watchDefault(all.Delete()))
-}
-
-func watchDefault[R gormx.Registrar](c gormx.Chain[R]) error {
-	if c.Get(gormx.BeginCallback) == nil || c.Get(gormx.CommitCallback) == nil { // SkipDefaultTransaction
-		return nil
-	}
-	return errors.Join(gormx.Wrap(c, gormx.BeginCallback, gormx.NoteDefaultTransaction), gormx.Wrap(c, gormx.CommitCallback, txn.WatchDefaultCommit))
-}

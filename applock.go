@@ -3,6 +3,7 @@ package applock
 import (
 	"gorm.io/gorm"
 
+	"github.com/gorm-applock/applock/internal/lock"
 	"github.com/gorm-applock/applock/internal/txn"
 )
 
@@ -24,7 +25,7 @@ func WithAppLock(db *gorm.DB, resource string, fn func(tx *gorm.DB) error, opts 
 // does for one. It takes them in byte order, all or none, so their order and duplicates do not
 // matter.
 func WithAppLocks(db *gorm.DB, resources []string, fn func(tx *gorm.DB) error, opts ...Option) error {
-	c, err := newCall(db, resources, opts)
+	c, err := newCall(db, resources, opts, callKind{})
 	switch {
 	case err != nil:
 		return err
@@ -35,6 +36,6 @@ func WithAppLocks(db *gorm.DB, resources []string, fn func(tx *gorm.DB) error, o
 	case db.DryRun:
 		return fn(c.db)
 	}
-	defer c.limit()()
-	return txn.Run(c.Attempt, c.db, txn.Enter, fn)
+	_, err = txn.Run(c.Attempt, c.db, txn.Enter, func(tx *gorm.DB, _ []lock.Lock) error { return fn(tx) })
+	return err
 }

@@ -5,37 +5,39 @@ import (
 
 	"gorm.io/gorm"
 
-	"github.com/gorm-applock/applock/internal/engine"
 	"github.com/gorm-applock/applock/internal/gormx"
 	"github.com/gorm-applock/applock/internal/model"
 	"github.com/gorm-applock/applock/internal/txn"
+	"github.com/gorm-applock/applock/internal/txstate"
 	"github.com/gorm-applock/applock/internal/write"
 )
 
 // registerCallbacks adds the plugin's callbacks, and wraps some of GORM's own.
-func (p *Plugin) registerCallbacks(db *gorm.DB, e engine.Engine) error {
+func (p *Plugin) registerCallbacks(db *gorm.DB, w *txn.Watcher) error {
 	all := db.Callback()
 	return errors.Join(
-		registerWrite(p, all.Create(), e, model.Create, "gorm:create",
+		registerWrite(p, all.Create(), w, model.Create, "gorm:create",
 			"gorm:before_create", "gorm:save_before_associations", "gorm:save_after_associations", "gorm:after_create"),
-		registerWrite(p, all.Update(), e, model.Update, "gorm:update",
+		registerWrite(p, all.Update(), w, model.Update, "gorm:update",
 			"gorm:setup_reflect_value", "gorm:before_update", "gorm:save_before_associations", "gorm:save_after_associations", "gorm:after_update"),
-		registerWrite(p, all.Delete(), e, model.Delete, "gorm:delete",
+		registerWrite(p, all.Delete(), w, model.Delete, "gorm:delete",
 			"gorm:before_delete", "gorm:delete_before_associations", "gorm:after_delete"),
-		registerWrite(p, all.Raw(), e, model.Exec, "gorm:raw"),
-		registerRead(p, all.Query(), e, "gorm:query"),
-		registerRead(p, all.Row(), e, "gorm:row"),
+		registerWrite(p, all.Raw(), w, model.Exec, "gorm:raw"),
+		registerRead(p, all.Query(), "gorm:query"),
+		registerRead(p, all.Row(), "gorm:row"),
 		all.Query().Before("gorm:preload").Register("applock:reload", write.AfterRead),
 	)
 }
 
 // registerWrite sets up a chain whose callback sql sends the statement.
-func registerWrite[R gormx.Registrar](p *Plugin, c gormx.Chain[R], e engine.Engine, kind model.Kind, sql string, others ...string) error {
+func registerWrite[R gormx.Registrar](p *Plugin, c gormx.Chain[R], w *txn.Watcher, kind model.Kind, sql string, others ...string) error {
 	names := append(others, sql)
-	first, errs := names[0], []error{guard(c, e, sql), gormx.Wrap(c, sql, func(next gormx.Callback) gormx.Callback { return p.locker.Send(kind, next) })}
+	first, errs := names[0], []error{gormx.Wrap(c, sql, txstate.Guard), registerJoin(p, c), gormx.Wrap(c, sql, func(next gormx.Callback) gormx.Callback { return p.locker.Send(kind, next) })}
 	// Exec has no transaction of GORM's, and nor has anything with SkipDefaultTransaction.
 	if c.Get(gormx.BeginCallback) != nil && c.Get(gormx.CommitCallback) != nil {
-		first, errs = gormx.BeginCallback, append(errs, gormx.Wrap(c, gormx.CommitCallback, commitOwnTransaction))
+		first = gormx.BeginCallback
+		errs = append(errs, gormx.Wrap(c, gormx.BeginCallback, txstate.WatchDefaultBegin),
+			gormx.Wrap(c, gormx.CommitCallback, txstate.WatchDefaultCommit), gormx.Wrap(c, gormx.CommitCallback, commitOwnTransaction))
 	} else if kind != model.Exec && c.Get(gormx.CommitCallback) == nil {
 		// Under GORM's name, so that other plugins' callbacks go before or after the commit as they ask.
 		errs = append(errs, c.Register(gormx.CommitCallback, func(db *gorm.DB) { write.Close(db) }))
@@ -53,8 +55,7 @@ func registerWrite[R gormx.Registrar](p *Plugin, c gormx.Chain[R], e engine.Engi
 	open := step(p.locker.Open)
 	return errors.Join(append(errs,
 		c.Before(first).Register("applock:lock", func(db *gorm.DB) {
-			// dbresolver may have pools from before the plugin was registered.
-			db.Statement.ConnPool = txn.Watch(e, db.Config, db.Statement.ConnPool)
+			w.BeforeWrite(db.Statement)
 			write.RestoreScopes(db)
 			open(db)
 		}),
@@ -63,15 +64,19 @@ func registerWrite[R gormx.Registrar](p *Plugin, c gormx.Chain[R], e engine.Engi
 	)...)
 }
 
-func registerRead[R gormx.Registrar](p *Plugin, c gormx.Chain[R], e engine.Engine, sql string) error {
-	return errors.Join(guard(c, e, sql), gormx.Wrap(c, sql, p.locker.Read), c.Before(sql).Register("applock:lock", func(db *gorm.DB) {
+func registerRead[R gormx.Registrar](p *Plugin, c gormx.Chain[R], sql string) error {
+	return errors.Join(gormx.Wrap(c, sql, txstate.Guard), registerJoin(p, c), gormx.Wrap(c, sql, p.locker.Read), c.Before(sql).Register("applock:lock", func(db *gorm.DB) {
 		write.RestoreScopes(db)
 		p.locker.BeforeRead(db)
 	}))
 }
 
-func guard[R gormx.Registrar](c gormx.Chain[R], e engine.Engine, sql string) error {
-	return gormx.Wrap(c, sql, func(next gormx.Callback) gormx.Callback { return txn.Guard(e, next) })
+// registerJoin comes first, so that other plugins see the statement in its transaction.
+func registerJoin[R gormx.Registrar](p *Plugin, c gormx.Chain[R]) error {
+	if !p.locker.Defaults.JoinContext {
+		return nil
+	}
+	return c.Before("*").Register(gormx.JoinCallback, txn.JoinContext)
 }
 
 // commitOwnTransaction ends the plugin's transaction where GORM would end its own. GORM must not:

@@ -34,11 +34,10 @@ func Check(db *gorm.DB, models ...any) error {
 }
 
 func checkServer(db *gorm.DB) error {
-	unobserved := setting(func(c *config) { c.Observers, c.Intercepts, c.Strict = nil, nil, false })
-	c, err := newCall(db, []string{"applock:check:" + rand.Text()}, []Option{Timeout(0), Retry(0), unobserved})
+	unobserved := setting(func(c *config) { c.Observers, c.Intercepts, c.Strict, c.Timeout, c.Retries = nil, nil, false, 0, 0 })
+	c, err := newCall(db, []string{"applock:check:" + rand.Text()}, []Option{unobserved}, callKind{})
 	if err != nil || db.DryRun {
 		return err
 	}
-	defer c.limit()()
 	return txn.Check(c.Attempt, c.db)
 }

@@ -4,7 +4,8 @@ import (
 	"database/sql/driver"
 
 	"github.com/gorm-applock/applock/internal/connector"
-	"github.com/gorm-applock/applock/internal/engine"
+	"github.com/gorm-applock/applock/internal/engine/dialect"
+	"github.com/gorm-applock/applock/internal/txstate"
 )
 
 // Connector wraps a driver's connector, for sql.OpenDB. It is optional, and the plugin must still
@@ -19,8 +20,9 @@ import (
 // plugin leaves GORM's ConnPool as it is.
 //
 // Statements, errors and sql.DB.Driver stay the driver's. Inside sql.Conn.Raw, use [DriverConn].
-func Connector(c driver.Connector) driver.Connector { return connector.New(c, engine.MayRollBack) }
+func Connector(c driver.Connector) driver.Connector { return txstate.Connector(c, dialect.MayRollBack) }
 
 // DriverConn returns the driver's own connection for the argument of sql.Conn.Raw's function,
-// whether or not the pool was opened with [Connector].
+// whether or not the pool was opened with [Connector]. It also looks inside another wrapper, such as
+// otelsql's, that has a Raw or Unwrap method or embeds a driver.Conn.
 func DriverConn(raw any) any { return connector.Unwrap(raw) }

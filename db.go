@@ -16,6 +16,9 @@ type DB struct{ *gormDB }
 // Wrap returns db with this package's functions as methods. The plugin must be registered on db.
 func Wrap(db *gorm.DB) *DB { return &DB{db} }
 
+// Unwrap returns the plain *gorm.DB, for the functions that take one.
+func (db *DB) Unwrap() *gorm.DB { return db.gormDB }
+
 // WithContext returns a DB that uses ctx, as gorm.DB's WithContext does.
 func (db *DB) WithContext(ctx context.Context) *DB { return Wrap(db.gormDB.WithContext(ctx)) }
 

@@ -5,8 +5,6 @@ import (
 
 	"gorm.io/gorm"
 
-	"github.com/gorm-applock/applock/internal/engine"
-	"github.com/gorm-applock/applock/internal/session"
 	"github.com/gorm-applock/applock/internal/txn"
 )
 
@@ -21,12 +19,13 @@ import (
 // The next holder waits for tx only if it takes the name as a session lock, with a version of
 // applock that has Fence. On MySQL the fenced transactions of one lock run one at a time.
 func Fence(tx *gorm.DB) error {
-	c, err := newCall(tx, nil, nil)
+	c, err := newCall(tx, nil, nil, callKind{})
+	if err == nil {
+		_, err = c.Engine.Sessions()
+	}
 	switch {
 	case err != nil:
 		return err
-	case !engine.Is[engine.Server](c.Engine):
-		return session.ErrUnsupported
 	case tx.DryRun:
 		return nil
 	case c.Joined == nil:

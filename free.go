@@ -5,8 +5,7 @@ import (
 
 	"gorm.io/gorm"
 
-	"github.com/gorm-applock/applock/internal/acquire"
-	"github.com/gorm-applock/applock/internal/txn"
+	"github.com/gorm-applock/applock/internal/lock"
 )
 
 // WithFreeLocks lets workers pull different items from one list. It takes up to limit of the
@@ -19,7 +18,7 @@ import (
 //
 // SQLite has one lock, so there one worker runs at a time and the others find nothing free.
 func WithFreeLocks(db *gorm.DB, resources []string, limit int, fn func(tx *gorm.DB, taken []string) error, opts ...Option) (ran bool, err error) {
-	c, err := newCall(db, resources, opts)
+	c, err := newCall(db, resources, opts, callKind{free: true})
 	switch {
 	case err != nil:
 		return false, err
@@ -32,12 +31,7 @@ func WithFreeLocks(db *gorm.DB, resources []string, limit int, fn func(tx *gorm.
 	case len(resources) == 0:
 		return false, nil
 	}
-	taken := c.Choose(resources, limit) // as it is in a dry run
-	return c.try(func(a *acquire.Attempt) (*txn.Transaction, error) {
-		t, err := txn.Enter(a)
-		taken = a.Taken
-		return t, err
-	}, func(tx *gorm.DB) error {
+	return tryRun(c.Choosing(resources, limit), c.db, func(tx *gorm.DB, taken []lock.Lock) error {
 		names := make([]string, len(taken))
 		for i, l := range taken {
 			names[i] = l.Name

@@ -5,6 +5,8 @@ import (
 	"fmt"
 
 	"gorm.io/gorm"
+
+	"github.com/gorm-applock/applock/internal/acquire"
 )
 
 // Handle is a session lock from [LockSession] or [TryLockSession], which lasts until its Release.
@@ -20,38 +22,38 @@ type Handle struct {
 //
 // Handles share connections, so a process can hold thousands. A lost connection ends all its handles.
 func LockSession(db *gorm.DB, resource string, opts ...Option) (*Handle, error) {
-	c, err := newSessionCall(db, resource, true, opts)
+	c, err := newSessionCall(db, resource, true, opts, callKind{})
 	if err != nil {
 		return nil, err
 	}
-	return c.lockSession()
+	h, _, err := c.lockSession()
+	return h, err
 }
 
 // TryLockSession takes a session lock as [LockSession] does, but returns (nil, false, nil) if
 // somebody else holds resource. It does not wait, unless opts has a [Timeout].
 func TryLockSession(db *gorm.DB, resource string, opts ...Option) (*Handle, bool, error) {
-	c, err := newSessionCall(db, resource, true, withoutWait(opts))
+	c, err := newSessionCall(db, resource, true, opts, callKind{try: true})
 	if err != nil {
 		return nil, false, err
 	}
-	c.Try = true
-	h, err := c.lockSession()
-	if c.Busy {
+	h, result, err := c.lockSession()
+	if result.Busy {
 		return nil, false, nil
 	}
 	return h, err == nil, err
 }
 
-func (c call) lockSession() (*Handle, error) {
+func (c call) lockSession() (*Handle, acquire.Result, error) {
 	if c.db.DryRun {
 		ctx, cancel := context.WithCancel(context.WithoutCancel(c.Ctx))
-		return &Handle{ctx, func() error { cancel(); return nil }}, nil
+		return &Handle{ctx, func() error { cancel(); return nil }}, acquire.Result{}, nil
 	}
-	h, err := c.plugin.sessions.Lock(c.Attempt)
+	h, result, err := c.plugin.sessions.Lock(c.Attempt)
 	if err != nil {
-		return nil, err
+		return nil, result, err
 	}
-	return &Handle{h.Context(), h.Release}, nil
+	return &Handle{h.Context(), h.Release}, result, nil
 }
 
 // Context is for the work under the lock, and for [Fence]. It ends at [Handle.Release], or with

@@ -9,8 +9,8 @@ import (
 
 	"gorm.io/gorm"
 
-	"github.com/gorm-applock/applock/internal/acquire"
 	"github.com/gorm-applock/applock/internal/engine"
+	"github.com/gorm-applock/applock/internal/lock"
 )
 
 // LockInfo is one holder or waiter of a name, from [Inspect]. A field is zero if the database does not report it.
@@ -46,25 +46,34 @@ type LockInfo struct {
 }
 
 // Inspect lists the holders and waiters of each resource, holders first, under the plugin's
-// default principal. With no resources it lists every application lock of the database,
+// default principal (see [InspectAs]). With no resources it lists every application lock of the database,
 // also those of other programs and principals, in order of Resource. On PostgreSQL and MySQL it
 // can read a name only if this pool uses it, or its caller has used [Announce].
 //
 // If the server cannot be asked, or a grant or setting is missing, it returns what it could
 // learn together with an error that says so.
 func Inspect(db *gorm.DB, resources ...string) ([]LockInfo, error) {
-	c, err := newCall(db, resources, nil)
+	return inspect(db, resources, nil)
+}
+
+// InspectAs is [Inspect] for names that are locked under another [Principal] than the plugin's default.
+func InspectAs(db *gorm.DB, principal string, resources ...string) ([]LockInfo, error) {
+	return inspect(db, resources, []Option{Principal(principal)})
+}
+
+func inspect(db *gorm.DB, resources []string, opts []Option) ([]LockInfo, error) {
+	c, err := newCall(db, resources, opts, callKind{})
 	if err != nil {
 		return nil, err
 	}
 	// The pool may be full of the very holders that are being looked for.
-	ctx, cancel := context.WithTimeout(c.Ctx, acquire.CleanupTimeout)
+	ctx, cancel := context.WithTimeout(c.Ctx, lock.CleanupTimeout)
 	defer cancel()
-	inspect := c.inspectNamed
+	list := c.inspectNamed
 	if len(c.Locks) == 0 {
-		inspect = c.inspectAll
+		list = c.inspectAll
 	}
-	infos, err := inspect(ctx)
+	infos, err := list(ctx)
 	slices.SortStableFunc(infos, func(a, b LockInfo) int {
 		return cmp.Or(cmp.Compare(a.Resource, b.Resource), holdersThenOldest(a, b))
 	})
@@ -77,10 +86,8 @@ func Inspect(db *gorm.DB, resources ...string) ([]LockInfo, error) {
 func (c call) inspectNamed(ctx context.Context) (infos []LockInfo, firstErr error) {
 	for _, l := range c.Locks {
 		infos = append(infos, lockInfos(l.Name, c.Inspect(l.Key), true)...)
-		if server, ok := c.Engine.(engine.Inspector); ok {
-			sessions, err := server.Inspect(ctx, c.On(c.Source), l.Key)
-			infos, firstErr = append(infos, lockInfos(l.Name, sessions, false)...), cmp.Or(firstErr, err)
-		}
+		sessions, err := c.Engine.Inspect(ctx, c.On(c.Source), l.Key)
+		infos, firstErr = append(infos, lockInfos(l.Name, sessions, false)...), cmp.Or(firstErr, err)
 	}
 	return infos, firstErr
 }
@@ -90,12 +97,8 @@ func (c call) inspectAll(ctx context.Context) (infos []LockInfo, err error) {
 	for _, key := range known {
 		infos = append(infos, lockInfos(key.Name, c.Inspect(key), true)...)
 	}
-	if server, ok := c.Engine.(engine.Inspector); ok {
-		var sessions []engine.SessionInfo
-		sessions, err = server.InspectAll(ctx, c.On(c.Source), known)
-		infos = append(infos, lockInfos("", sessions, false)...)
-	}
-	return infos, err
+	sessions, err := c.Engine.InspectAll(ctx, c.On(c.Source), known)
+	return append(infos, lockInfos("", sessions, false)...), err
 }
 
 func lockInfos(resource string, sessions []engine.SessionInfo, local bool) (infos []LockInfo) {

@@ -16,7 +16,7 @@ import (
 // pauses of up to a second and an [EventRetry] for each failure. An invalid or unsupported call, or
 // a closed pool, is an error. [Timeout] and [Retry] have no effect; [Slots] elects that many leaders.
 func Lead(db *gorm.DB, resource string, fn func(ctx context.Context) error, opts ...Option) error {
-	c, err := newSessionCall(db, resource, fn != nil, opts)
+	c, err := newSessionCall(db, resource, fn != nil, opts, callKind{lead: true})
 	switch {
 	case err != nil:
 		return err

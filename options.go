@@ -14,7 +14,20 @@ import (
 )
 
 // Option is a setting. Pass it to [New] as a default, or to a call to override that default. A
-// [Mode] is also an Option.
+// [Mode] is also an Option. Not every call has a use for every option:
+//
+//	                     begins a      in an open    session
+//	                     transaction   transaction   lock      Lead
+//	Timeout              yes           yes           yes       no
+//	Retry                yes           no            yes       no
+//	Isolation            yes           no            no        no
+//	AllowStaleSnapshot   yes           yes           no        no
+//	StrictOrder          yes           yes           no        no
+//	Heartbeat            no            no            yes       yes
+//
+// An option that a call ignores is no error. GORM's logger gets one warning, unless it is a default.
+// [Held] and [Release] use only [Principal] and [Slots]. [ReportOnly], [JoinContext] and [BindContext]
+// belong on New alone.
 type Option interface{ apply(*config) error }
 
 type config struct {
@@ -22,6 +35,8 @@ type config struct {
 	mode    Mode
 	hasMode bool
 	also    []Claim
+	// given are the options that the call itself has set, of those that some calls ignore.
+	given optionSet
 	// plugin is set for the options of New.
 	plugin *Plugin
 }
@@ -61,6 +76,17 @@ func setting(set func(*config)) Option {
 	})
 }
 
+// pluginSetting is an option that New takes, and no call.
+func pluginSetting(name string, set func(*config)) Option {
+	return option(func(c *config) error {
+		if c.plugin == nil {
+			return fmt.Errorf("%w: %s belongs on New, not on a call", ErrInvalid, name)
+		}
+		set(c)
+		return nil
+	})
+}
+
 // Also adds one more name to a call, with its own mode. All the names are locked in byte order.
 func Also(resource string, mode Mode) Option {
 	return option(func(c *config) error {
@@ -82,7 +108,7 @@ func Timeout(d time.Duration) Option {
 	if d < 0 && d != Forever {
 		return invalidOption("Timeout(%s) is negative; use 0 for no wait, or Forever", d)
 	}
-	return setting(func(c *config) { c.Timeout = d })
+	return setting(func(c *config) { c.Timeout, c.given = d, c.given|timeoutOption })
 }
 
 // Retry allows up to n more attempts after a lock timeout, a deadlock or a serialization failure,
@@ -93,7 +119,7 @@ func Retry(n int) Option {
 	if n < 0 {
 		return invalidOption("Retry(%d) is negative", n)
 	}
-	return setting(func(c *config) { c.Retries = n })
+	return setting(func(c *config) { c.Retries, c.given = n, c.given|retryOption })
 }
 
 // Principal sets the namespace of lock names: one name under two principals is two locks. On SQL
@@ -113,18 +139,25 @@ func Isolation(level sql.IsolationLevel) Option {
 	if level < sql.LevelDefault || level > sql.LevelLinearizable {
 		return invalidOption("Isolation(%d) is no sql.IsolationLevel", level)
 	}
-	return setting(func(c *config) { c.Isolation = level })
+	return setting(func(c *config) { c.Isolation, c.given = level, c.given|isolationOption })
 }
 
-// AllowStaleSnapshot lets a repeatable-read or serializable transaction on PostgreSQL miss what
-// the previous holder committed. Without it, a new name in a transaction that is already open is
-// [ErrStaleSnapshot], and a transaction that the plugin begins takes its snapshot after the grant.
-func AllowStaleSnapshot() Option { return setting(func(c *config) { c.AllowStale = true }) }
+// AllowStaleSnapshot lets a transaction at repeatable read or above miss what the previous holder
+// committed.
+//
+// Without it, on PostgreSQL, a new name in a transaction that is already open is [ErrStaleSnapshot],
+// and a transaction that the plugin begins takes its snapshot after the grant. On MySQL, once a name
+// is taken after the transaction's first read, its later queries are sent as locking reads.
+func AllowStaleSnapshot() Option {
+	return setting(func(c *config) { c.AllowStale, c.given = true, c.given|allowStaleOption })
+}
 
 // StrictOrder makes a request that can deadlock return [ErrLockOrder]. That is an upgrade of a
 // mode, or a new name that sorts before one that the transaction holds. By default such a request
 // runs, and observers get an [EventOrder].
-func StrictOrder() Option { return setting(func(c *config) { c.Strict = true }) }
+func StrictOrder() Option {
+	return setting(func(c *config) { c.Strict, c.given = true, c.given|strictOption })
+}
 
 // MaxLocks limits how many different names one transaction can lock, however many rows they cover.
 // A request over the limit returns [ErrTooManyLocks] and locks nothing. The default is 1,000; every
@@ -143,7 +176,7 @@ func Heartbeat(d time.Duration) Option {
 	if d <= 0 {
 		return invalidOption("Heartbeat(%s) is not positive", d)
 	}
-	return setting(func(c *config) { c.Heartbeat = d })
+	return setting(func(c *config) { c.Heartbeat, c.given = d, c.given|heartbeatOption })
 }
 
 // Observe adds an [Observer], and keeps those that are already set. On [New] it sees all requests.

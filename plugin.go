@@ -5,7 +5,7 @@ import (
 
 	"gorm.io/gorm"
 
-	"github.com/gorm-applock/applock/internal/engine"
+	"github.com/gorm-applock/applock/internal/engine/dialect"
 	"github.com/gorm-applock/applock/internal/gormx"
 	"github.com/gorm-applock/applock/internal/session"
 	"github.com/gorm-applock/applock/internal/txn"
@@ -43,15 +43,15 @@ func (p *Plugin) Initialize(db *gorm.DB) error {
 	if p.invalid != nil {
 		return p.invalid
 	}
-	e, err := engine.New(db.Name())
+	e, err := dialect.New(db)
 	if err != nil {
 		return err
 	}
-	db.ConnPool, db.Statement.ConnPool = txn.Watch(e, db.Config, db.ConnPool), txn.Watch(e, db.Config, db.Statement.ConnPool)
-	if err := watchDefaultTransactions(db); err != nil {
+	w, err := txn.Watch(db, e, p.locker.Defaults.JoinContext)
+	if err != nil {
 		return err
 	}
-	return p.registerCallbacks(db, e)
+	return p.registerCallbacks(db, w)
 }
 
 // pluginOf returns db's plugin, or why db cannot lock.
@@ -62,7 +62,7 @@ func pluginOf(db *gorm.DB) (*Plugin, error) {
 	if p, ok := db.Plugins[pluginName].(*Plugin); ok {
 		return p, db.Error
 	}
-	if _, err := engine.New(db.Name()); err != nil {
+	if _, err := dialect.New(db); err != nil {
 		return nil, err
 	}
 	return nil, ErrNotInstalled

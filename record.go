@@ -25,7 +25,6 @@ func WithRecordLock(db *gorm.DB, record any, fn func(tx *gorm.DB) error, opts ..
 	if err != nil {
 		return err
 	}
-	defer c.limit()()
 	return write.WithRecords(c.Attempt, c.db, m, record, lock.Mode(c.mode), fn)
 }
 
@@ -45,6 +44,6 @@ func callOnRecords(db *gorm.DB, record any, fn func(*gorm.DB) error, opts []Opti
 		return call{}, nil, errNilFunc
 	}
 	// The model and the scopes decide the table and, with dbresolver, the source.
-	c, err := newCall(gormx.RunScopes(db.Scopes().Session(&gorm.Session{}).Model(record)), nil, opts)
+	c, err := newCall(gormx.RunScopes(db.Scopes().Session(&gorm.Session{}).Model(record)), nil, opts, callKind{})
 	return c, m, err
 }

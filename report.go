@@ -1,9 +1,6 @@
 package applock
 
-import (
-	"fmt"
-	"reflect"
-)
+import "reflect"
 
 // ReportOnly is an option of [New] for trying model locks on a running service. The writes of the
 // given models, or of all if none is given, run exactly as in plain GORM: with no model lock, wait,
@@ -24,12 +21,8 @@ func ReportOnly(models ...any) Option {
 		}
 		types = append(types, t)
 	}
-	return option(func(c *config) error {
-		if c.plugin == nil {
-			return fmt.Errorf("%w: ReportOnly belongs on New, not on a call", ErrInvalid)
-		}
+	return pluginSetting("ReportOnly", func(c *config) {
 		c.plugin.locker.ReportOnly = append(c.plugin.locker.ReportOnly, types...)
 		c.plugin.locker.ReportAll = c.plugin.locker.ReportAll || len(types) == 0
-		return nil
 	})
 }

@@ -1,12 +1,12 @@
 package applock
 
 import (
-	"context"
 	"fmt"
 
 	"gorm.io/gorm"
 
 	"github.com/gorm-applock/applock/internal/acquire"
+	"github.com/gorm-applock/applock/internal/engine"
 	"github.com/gorm-applock/applock/internal/gormx"
 	"github.com/gorm-applock/applock/internal/lock"
 )
@@ -17,8 +17,20 @@ var (
 	errAlso    = fmt.Errorf("%w: this call takes one name, and no Also", ErrInvalid)
 )
 
+// callKind is what a function of this package makes of its options, beyond what they say.
+type callKind struct {
+	session, releasable bool
+	// try does not wait by default, and a busy name is no error. free is a try whose timeout is for the pool.
+	try, free bool
+	// lead waits for ever.
+	lead bool
+}
+
 // request applies opts, and returns the request for resources.
-func (c *config) request(resources []string, opts []Option) (acquire.Request, error) {
+func (c *config) request(resources []string, opts []Option, kind callKind) (acquire.Request, error) {
+	if kind.try {
+		c.Timeout = 0
+	}
 	if c.Semaphore.Slots == 0 && len(resources) > 0 {
 		c.Semaphore.Name = resources[0] // for Slots, if that is among opts
 	}
@@ -38,7 +50,14 @@ func (c *config) request(resources []string, opts []Option) (acquire.Request, er
 	for _, claim := range c.also {
 		add(claim.Resource, claim.Mode)
 	}
-	return acquire.Request{Options: c.Options}.With(locks)
+	r := acquire.Request{Options: c.Options, Releasable: kind.releasable, Try: kind.try || kind.free}
+	if kind.session {
+		r.Owner = engine.Session
+	}
+	if kind.lead {
+		r.Timeout, r.Retries = Forever, 0
+	}
+	return r.With(locks)
 }
 
 // call is a call of this package whose arguments have been checked.
@@ -51,25 +70,26 @@ type call struct {
 	hasAlso bool
 }
 
-func newCall(db *gorm.DB, resources []string, opts []Option) (call, error) {
+func newCall(db *gorm.DB, resources []string, opts []Option, kind callKind) (call, error) {
 	p, err := pluginOf(db)
 	if err != nil {
 		return call{}, err
 	}
 	db = gormx.OnSource(db)
-	a, err := p.locker.NewAttempt(db)
+	if db.Error != nil {
+		return call{}, db.Error
+	}
+	var c config
+	a, err := p.locker.NewAttempt(db, func(options acquire.Options, _ acquire.Route) (acquire.Request, error) {
+		c.Options = options
+		return c.request(resources, opts, kind)
+	})
 	if err != nil {
 		return call{}, err
 	}
-	c := config{Options: a.Options}
-	a.Request, err = c.request(resources, opts)
-	a.Budget = acquire.NewBudget(a.Ctx, a.Timeout)
-	return call{Attempt: a, plugin: p, db: db, mode: c.mode, hasAlso: len(c.also) > 0}, err
-}
-
-// limit puts a call that may begin a transaction under GORM's default transaction timeout.
-func (c call) limit() context.CancelFunc {
-	cancel := c.LimitTransaction()
-	c.db.Statement.Context = c.Ctx
-	return cancel
+	warnIgnored(a.Route, a.Request, c.given)
+	if kind.lead {
+		warn(a.Route, c.given&(timeoutOption|retryOption), "on Lead, which waits until its context ends")
+	}
+	return call{Attempt: a, plugin: p, db: db, mode: c.mode, hasAlso: len(c.also) > 0}, nil
 }

@@ -26,8 +26,13 @@ type Scope func(*gorm.DB) *gorm.DB
 // FirstOrCreate without one returns [ErrNoTransaction].
 func Lock(resource string, opts ...Option) Scope {
 	opts = slices.Clone(opts)
-	scope := write.Scope(func(base acquire.Options) (acquire.Request, error) {
-		return (&config{Options: base}).request([]string{resource}, opts)
+	scope := write.Scope(func(base acquire.Options, route acquire.Route) (acquire.Request, error) {
+		c := config{Options: base}
+		r, err := c.request([]string{resource}, opts, callKind{})
+		if err == nil {
+			warnIgnored(route, r, c.given)
+		}
+		return r, err
 	})
 	return func(db *gorm.DB) *gorm.DB {
 		db = db.Scopes() // the handle whose statement this is

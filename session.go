@@ -5,7 +5,6 @@ import (
 
 	"gorm.io/gorm"
 
-	"github.com/gorm-applock/applock/internal/engine"
 	"github.com/gorm-applock/applock/internal/session"
 )
 
@@ -20,7 +19,7 @@ import (
 // leave one connection of the pool for other work. Requesting a name that ctx already holds fails
 // at once with [ErrDeadlock]. SQLite has no session locks.
 func WithSessionLock(db *gorm.DB, resource string, fn func(ctx context.Context) error, opts ...Option) error {
-	c, err := newSessionCall(db, resource, fn != nil, opts)
+	c, err := newSessionCall(db, resource, fn != nil, opts, callKind{})
 	if err != nil {
 		return err
 	} else if db.DryRun {
@@ -29,8 +28,9 @@ func WithSessionLock(db *gorm.DB, resource string, fn func(ctx context.Context) 
 	return c.plugin.sessions.Run(c.Attempt, fn)
 }
 
-func newSessionCall(db *gorm.DB, resource string, hasFunc bool, opts []Option) (call, error) {
-	c, err := newCall(db, []string{resource}, opts)
+func newSessionCall(db *gorm.DB, resource string, hasFunc bool, opts []Option, kind callKind) (call, error) {
+	kind.session = true
+	c, err := newCall(db, []string{resource}, opts, kind)
 	switch {
 	case err != nil:
 		return c, err
@@ -39,6 +39,5 @@ func newSessionCall(db *gorm.DB, resource string, hasFunc bool, opts []Option) (
 	case c.hasAlso:
 		return c, errAlso
 	}
-	c.Owner = engine.Session
 	return c, session.Check(c.Route)
 }

@@ -6,8 +6,8 @@ import (
 
 	"gorm.io/gorm"
 
-	"github.com/gorm-applock/applock/internal/acquire"
 	"github.com/gorm-applock/applock/internal/engine"
+	"github.com/gorm-applock/applock/internal/lock"
 )
 
 // Terminate ends the database session of a holder or waiter that [Inspect] has listed. The server
@@ -20,14 +20,14 @@ import (
 //
 // An entry with Local set, or a db that is a transaction, is [ErrInvalid]. SQLite is [ErrUnsupported].
 func Terminate(db *gorm.DB, holder LockInfo) error {
-	c, err := newCall(db, nil, nil)
+	c, err := newCall(db, nil, nil, callKind{})
 	if err != nil {
 		return err
 	}
-	server, ok := c.Engine.(engine.Inspector)
+	server, err := c.Engine.Sessions()
 	switch {
-	case !ok:
-		return fmt.Errorf("%w: %s has no sessions to end", ErrUnsupported, db.Name())
+	case err != nil:
+		return err
 	case holder.Key == "" || holder.Token == "":
 		return fmt.Errorf("%w: Terminate needs an entry from Inspect that is not Local", ErrInvalid)
 	case holder.SessionID <= 0:
@@ -37,7 +37,7 @@ func Terminate(db *gorm.DB, holder LockInfo) error {
 	case db.DryRun:
 		return nil
 	}
-	ctx, cancel := context.WithTimeout(c.Ctx, acquire.CleanupTimeout)
+	ctx, cancel := context.WithTimeout(c.Ctx, lock.CleanupTimeout)
 	defer cancel()
 	ended, err := server.Terminate(ctx, c.On(c.Source), engine.SessionInfo{ID: holder.SessionID, Key: holder.Key, Token: holder.Token, Granted: holder.Granted})
 	if err != nil {

@@ -4,6 +4,8 @@ import (
 	"gorm.io/gorm"
 
 	"github.com/gorm-applock/applock/internal/acquire"
+	"github.com/gorm-applock/applock/internal/engine"
+	"github.com/gorm-applock/applock/internal/lock"
 	"github.com/gorm-applock/applock/internal/txn"
 )
 
@@ -14,30 +16,25 @@ import (
 // ran says whether fn was called. Every other failure is an error, also a timeout that comes from
 // fn, a full pool or a server that does not answer.
 func TryWithAppLock(db *gorm.DB, resource string, fn func(tx *gorm.DB) error, opts ...Option) (ran bool, err error) {
-	c, err := newCall(db, []string{resource}, withoutWait(opts))
+	c, err := newCall(db, []string{resource}, opts, callKind{try: true})
 	if err != nil {
 		return false, err
 	} else if fn == nil {
 		return false, errNilFunc
 	}
-	return c.try(txn.Enter, fn)
+	return tryRun(c.Attempt, c.db, func(tx *gorm.DB, _ []lock.Lock) error { return fn(tx) })
 }
 
-// withoutWait replaces the plugin's default timeout, but not the call's own.
-func withoutWait(opts []Option) []Option { return append([]Option{Timeout(0)}, opts...) }
-
-// try runs fn under the call's locks, unless they are busy.
-func (c call) try(enter func(*acquire.Attempt) (*txn.Transaction, error), fn func(tx *gorm.DB) error) (ran bool, err error) {
-	if c.db.DryRun {
-		return true, fn(c.db)
+// tryRun runs fn under the attempt's locks, unless they are busy.
+func tryRun(a *acquire.Attempt, db *gorm.DB, fn txn.Func) (ran bool, err error) {
+	if db.DryRun {
+		return true, fn(db, a.Taken(engine.Answer{}))
 	}
-	defer c.limit()()
-	c.Try = true
-	err = txn.Run(c.Attempt, c.db, enter, func(tx *gorm.DB) error {
+	last, err := txn.Run(a, db, txn.Enter, func(tx *gorm.DB, taken []lock.Lock) error {
 		ran = true
-		return fn(tx)
+		return fn(tx, taken)
 	})
-	if c.Busy && !ran {
+	if last.Busy && !ran {
 		return false, nil
 	}
 	return ran, err

@@ -5,7 +5,7 @@ import (
 	"flag"
 	"fmt"
 
-	"github.com/gorm-applock/applock/internal/engine"
+	"github.com/gorm-applock/applock/internal/engine/dialect"
 	"github.com/gorm-applock/applock/internal/lock"
 )
 
@@ -32,7 +32,7 @@ func key(flags *flag.FlagSet) func(invocation) error {
 			}
 			*database = t.database
 		}
-		for _, way := range engine.ByHandOnEach(lock.Key{Name: names[0], Principal: in.principal}, *database) {
+		for _, way := range dialect.ByHand(lock.Key{Name: names[0], Principal: in.principal}, *database) {
 			_, err := fmt.Printf("-- %s: %s\n%s\n-- To release it:\n%s\n\n",
 				way.Server, cmp.Or(printable(way.Key), "the key depends on the database; pass -database"), way.Take, way.Release)
 			if err != nil {

@@ -28,7 +28,7 @@ func TestZeroAnswerIsARefusal(t *testing.T) {
 	}
 	h, undone := NewHolder(a, func() bool { return true }), false
 	defer h.End()
-	err := h.Admit(a, func(locks []lock.Lock) (engine.Answer, error) {
+	_, err := h.Admit(a, func(locks []lock.Lock) (engine.Answer, error) {
 		return h.Ask(t.Context(), a, engine.Conn{}, engine.Request{Locks: locks})
 	}, func(bool) { undone = true })
 	assert.ErrorIs(t, err, lock.ErrInvalid)

@@ -7,6 +7,7 @@ import (
 	"slices"
 
 	"github.com/gorm-applock/applock/internal/engine"
+	"github.com/gorm-applock/applock/internal/gormx"
 	"github.com/gorm-applock/applock/internal/lock"
 	"github.com/gorm-applock/applock/internal/queue"
 )
@@ -14,26 +15,27 @@ import (
 // Admit waits in the local queue, holding no connection, and then calls try, which takes a
 // connection and asks the server for the locks as they were admitted. Unless they are granted,
 // undo gives that connection back. After a grant h keeps its place in the queue until it ends.
-func (h *Holder) Admit(a *Attempt, try func([]lock.Lock) (engine.Answer, error), undo func(inDoubt bool)) error {
+func (h *Holder) Admit(a *Attempt, try func([]lock.Lock) (engine.Answer, error), undo func(inDoubt bool)) (Result, error) {
 	tryOrUndo := func(locks []lock.Lock) (answer engine.Answer, err error) {
-		err = RetryBadConn(a.DB, func() (err error) {
-			if answer, err = try(locks); err != nil || !answer.Granted() {
+		err = gormx.RetryBadConn(a.DB, func() (err error) {
+			answer, err = try(locks)
+			if err != nil || !answer.Granted() {
 				undo(err != nil)
 			}
 			return err
 		})
 		return answer, err
 	}
-	return a.Observed(func() (waited bool, err error) {
-		if a.Picks() {
-			waited, err = h.admitCandidates(a, tryOrUndo)
-		} else {
-			waited, err = h.admitAll(a, tryOrUndo)
-		}
+	admit := h.admitAll
+	if a.Picks() {
+		admit = h.admitCandidates
+	}
+	return a.Observed(func() (engine.Answer, error) {
+		answer, err := admit(a, tryOrUndo)
 		if err == nil {
 			h.ticket.Granted(a.Owner == engine.Session)
 		}
-		return waited, err
+		return answer, err
 	})
 }
 
@@ -44,37 +46,38 @@ func (a *Attempt) mayQueue() bool {
 	return a.Joined == nil && !pinned
 }
 
-func (h *Holder) admitAll(a *Attempt, try func([]lock.Lock) (engine.Answer, error)) (waited bool, _ error) {
+func (h *Holder) admitAll(a *Attempt, try func([]lock.Lock) (engine.Answer, error)) (engine.Answer, error) {
 	locks := slices.Clone(a.Locks) // the queue marks those that may not wait
 	var blocked *queue.Blocked
 	if a.mayQueue() {
 		h.ticket, blocked = a.queue.Enter(a.Ctx, locks, a.Left())
 	}
-	for {
+	for waited := false; ; waited = true {
 		if blocked != nil && a.Try && a.Ctx.Err() == nil {
 			// Those ahead may only be waiting for a connection, so the name need not be busy.
 			waited = true
 			h.ticket, blocked = a.queue.Enter(a.Ctx, locks, 0)
 		}
 		if blocked != nil {
-			return true, a.Refusal(StageQueue, engine.Answer{Code: engine.TimedOut, At: blocked.At})
+			return engine.Answer{}, a.Refusal(StageQueue, engine.Answer{Code: engine.TimedOut, At: blocked.At})
 		}
-		waited = waited || h.ticket.Queued()
-		switch answer, err := try(locks); {
+		answer, err := try(locks)
+		switch {
 		case err != nil:
-			return waited, err
+			return answer, err
+		case answer.Granted() && (waited || h.ticket.Queued()):
+			answer.Code = engine.GrantedAfterWait
+			return answer, nil
 		case answer.Granted():
-			return waited || answer.Code == engine.GrantedAfterWait, nil
-		case answer.Code == engine.TimedOut && len(locks) > 0 && locks[answer.At].NoWait && a.Left() != 0:
-			waited = true
-			h.ticket, blocked = h.ticket.Requeue(a.Ctx, locks, a.Left(), answer.At)
-		default:
-			return waited, a.Refusal(StageServer, answer)
+			return answer, nil
+		case answer.Code != engine.TimedOut || len(locks) == 0 || !locks[answer.At].NoWait || a.Left() == 0:
+			return answer, a.Refusal(StageServer, answer)
 		}
+		h.ticket, blocked = h.ticket.Requeue(a.Ctx, locks, a.Left(), answer.At)
 	}
 }
 
-func (h *Holder) admitCandidates(a *Attempt, try func([]lock.Lock) (engine.Answer, error)) (waited bool, _ error) {
+func (h *Holder) admitCandidates(a *Attempt, try func([]lock.Lock) (engine.Answer, error)) (engine.Answer, error) {
 	stage := StageQueue
 	answer, err := h.Pick(a, func(candidates []lock.Lock) (engine.Answer, error) {
 		free := a.queue.Free(candidates)
@@ -85,19 +88,19 @@ func (h *Holder) admitCandidates(a *Attempt, try func([]lock.Lock) (engine.Answe
 		return try(free)
 	})
 	if err != nil {
-		return false, err
+		return answer, err
 	} else if !answer.Granted() {
-		return false, a.Refusal(stage, answer)
+		return answer, a.Refusal(stage, answer)
 	}
 	h.ticket = a.queue.Hold(answer.Taken)
-	return answer.Code == engine.GrantedAfterWait, nil
+	return answer, nil
 }
 
 // Ask sends r, which has all or some of the attempt's locks or candidates, to the server. A
 // refusal's index is into the attempt's locks. An error is the engine's, for [Attempt.Failure].
 func (h *Holder) Ask(ctx context.Context, a *Attempt, c engine.Conn, r engine.Request) (engine.Answer, error) {
 	r.Owner, r.AllowStale, r.Wait = a.Owner, r.AllowStale || a.AllowStale, a.ServerWait()
-	r.Announce, a.asker = a.Announce, h
+	r.Announce = a.Announce
 	c.Shown = cmp.Or(c.Shown, &h.shown)
 	if a.Picks() {
 		r.Wait, r.Limit, r.Holds = 0, max(a.limit, 1), h.Holds

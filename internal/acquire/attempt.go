@@ -4,71 +4,96 @@ import (
 	"context"
 	"database/sql"
 	"errors"
-	"math/rand/v2"
 	"time"
 
 	"github.com/gorm-applock/applock/internal/engine"
 	"github.com/gorm-applock/applock/internal/lock"
 )
 
-// Attempt is one try at a request.
+// Attempt is one try at a request. It never changes: its methods return copies.
 type Attempt struct {
 	Request
 	Route
 	Budget
-	// Final is set by a try that must not be repeated.
-	Final bool
-	// asker is the holder that has sent the request, and cannot be what it waits for.
+	// asker is the holder that sends the request, if that holds locks already. It cannot be what the request waits for.
 	asker *Holder
-	// Busy says that the last request failed only because somebody else holds a name.
-	Busy bool
-	// Taken are the locks that were granted, in the caller's order, if the request left a choice.
-	Taken []lock.Lock
 }
 
-const (
-	firstBackoff = 10 * time.Millisecond
-	maxBackoff   = time.Second
-)
+// Result is what came of an attempt.
+type Result struct {
+	// Taken are the locks that were granted. If the request left a choice they are in the caller's order.
+	Taken []lock.Lock
+	// Waited says that they were not free at once.
+	Waited bool
+	// Busy says that the request failed only because somebody else holds a name.
+	Busy bool
+}
 
-// Retry runs try, each time on a copy of a with a fresh timeout, as often as the options allow.
-// try must have rolled back when it fails.
-func (a *Attempt) Retry(try func(*Attempt) error) error {
-	backoff := firstBackoff
+// For returns the attempt with another request.
+func (a Attempt) For(r Request) *Attempt {
+	a.Request = r
+	return &a
+}
+
+// ForLocks returns the attempt for other locks, and why they cannot be sent, if so. It sorts them in place.
+func (a *Attempt) ForLocks(locks []lock.Lock) (*Attempt, error) {
+	r, err := a.With(locks)
+	return a.For(r), err
+}
+
+// Within returns the attempt with another budget.
+func (a Attempt) Within(b Budget) *Attempt {
+	a.Budget = b
+	return &a
+}
+
+// Along returns the attempt with another route.
+func (a Attempt) Along(r Route) *Attempt {
+	a.Route = r
+	return &a
+}
+
+// By returns the attempt as sent by h.
+func (a Attempt) By(h *Holder) *Attempt {
+	a.asker = h
+	return &a
+}
+
+// Restarted returns the attempt with its whole timeout ahead of it.
+func (a *Attempt) Restarted() *Attempt { return a.Within(NewBudget(a.Ctx, a.Timeout)) }
+
+var retryBackoff = Backoff{First: 10 * time.Millisecond, Limit: time.Second}
+
+// Retry runs try, each time with a fresh timeout, as often as the options allow. try must have
+// rolled back when it fails, or else say that its failure is final.
+func (a *Attempt) Retry(try func(*Attempt) (final bool, _ error)) error {
 	for n := 1; ; n++ {
-		next := *a
-		next.Budget = NewBudget(a.Ctx, a.Timeout)
-		next.Busy = false
-		err := try(&next)
-		a.Busy = next.Busy
-		if err == nil || n > a.Retries || !next.mayRetry(err) {
+		final, err := try(a.Restarted())
+		if err == nil || final || n > a.Retries || !a.mayRetry(err) {
 			return err
 		}
-		next.Emit(Event{Kind: EventRetry, Attempt: n, Err: err})
-		select {
-		case <-time.After(backoff/2 + rand.N(backoff/2)):
-			backoff = min(2*backoff, maxBackoff)
-		case <-a.Ctx.Done():
+		a.Emit(Event{Kind: EventRetry, Attempt: n, Err: err})
+		if !Sleep(a.Ctx, retryBackoff.Delay(n)) {
 			return lock.Wrap(lock.Canceled(a.Ctx), err)
 		}
 	}
 }
 
 func (a *Attempt) mayRetry(err error) bool {
-	if a.Final || (a.Try && a.Busy) || (a.Joined != nil && a.Owner == engine.Transaction) || errors.Is(err, lock.ErrCommitUnknown) || errors.Is(err, ErrHeldByContext) {
+	if (a.Joined != nil && a.Owner == engine.Transaction) || errors.Is(err, lock.ErrCommitUnknown) || errors.Is(err, ErrHeldByContext) {
 		return false
 	}
 	fault := a.Engine.Classify(err)
 	return errors.Is(err, lock.ErrTimeout) || errors.Is(err, lock.ErrDeadlock) || fault == engine.Transient || fault == engine.Stale
 }
 
-// LimitTransaction applies gorm.Config.DefaultTransactionTimeout as db.Begin would.
-func (a *Attempt) LimitTransaction() (cancel context.CancelFunc) {
+// Limited returns the attempt under gorm.Config.DefaultTransactionTimeout, as db.Begin would apply it.
+func (a *Attempt) Limited() (*Attempt, context.CancelFunc) {
 	if _, limited := a.Ctx.Deadline(); limited || a.Joined != nil || a.Config.DefaultTransactionTimeout <= 0 {
-		return func() {}
+		return a, func() {}
 	}
-	a.Ctx, cancel = context.WithTimeout(a.Ctx, a.Config.DefaultTransactionTimeout)
-	return cancel
+	ctx, cancel := context.WithTimeout(a.Ctx, a.Config.DefaultTransactionTimeout)
+	return a.Within(NewBudget(ctx, a.Timeout)), cancel
 }
 
 // Connect takes a connection of the pool within what is left of the timeout.
@@ -79,12 +104,8 @@ func (a *Attempt) Connect() (*sql.Conn, error) {
 }
 
 // ConnectWithin takes a connection of the pool before ctx ends.
-func (a *Attempt) ConnectWithin(ctx context.Context) (conn *sql.Conn, err error) {
-	if opener, ok := a.Engine.(engine.Opener); ok {
-		conn, err = opener.Open(ctx, a.DB)
-	} else {
-		conn, err = a.DB.Conn(ctx)
-	}
+func (a *Attempt) ConnectWithin(ctx context.Context) (*sql.Conn, error) {
+	conn, err := a.Engine.Connect(ctx, a.DB)
 	if err != nil {
 		return nil, a.Failure(ctx, StagePool, err)
 	}

@@ -8,8 +8,6 @@ import (
 )
 
 const (
-	// CleanupTimeout bounds each step that must run although the context has ended.
-	CleanupTimeout = 5 * time.Second
 	// minPoolWait lets a request whose time is all but spent take an idle connection.
 	minPoolWait = 25 * time.Millisecond
 	// serverGrace is how long past its wait a server may answer. MySQL may overshoot by a second.
@@ -17,11 +15,6 @@ const (
 	// deadlineMargin is how much earlier than the context a wait at the server ends, at most.
 	deadlineMargin = 50 * time.Millisecond
 )
-
-// CleanupContext is detached from ctx, and bounded.
-func CleanupContext(ctx context.Context) (context.Context, context.CancelFunc) {
-	return context.WithTimeout(context.WithoutCancel(ctx), CleanupTimeout)
-}
 
 // Budget is the two clocks: the context bounds the whole operation, and the timeout the acquisition.
 type Budget struct {
@@ -68,7 +61,7 @@ func (b Budget) PoolContext() (context.Context, context.CancelFunc) {
 // ServerContext ends well after the server should have answered, as its end costs the connection.
 func (b Budget) ServerContext() (context.Context, context.CancelFunc) {
 	if b.timeout == 0 {
-		return context.WithTimeout(b.Ctx, CleanupTimeout)
+		return context.WithTimeout(b.Ctx, lock.CleanupTimeout)
 	}
 	return b.within(b.Left() + serverGrace)
 }

@@ -40,10 +40,13 @@ const (
 
 // Emit sends the observers an event about the attempt's locks.
 func (a *Attempt) Emit(e Event) {
-	e.Locks, e.Owner = a.Locks, a.Owner
-	if e.Kind == EventHold && a.limit > 0 {
-		e.Locks = a.Granted()
-	}
+	e.Locks = a.Locks
+	a.EmitFor(e)
+}
+
+// EmitFor sends the observers an event about its own Locks.
+func (a *Attempt) EmitFor(e Event) {
+	e.Owner = a.Owner
 	emit(a.Ctx, a.Observers, e)
 }
 
@@ -56,27 +59,29 @@ func emit(ctx context.Context, observers []Observer, e Event) {
 // ErrPanicked stands for the result of code that did not return.
 var ErrPanicked = errors.New("applock: the request panicked")
 
-// Observed runs try, which takes the attempt's locks, between the events that report it.
-func (a *Attempt) Observed(try func() (waited bool, err error)) error {
+// Observed runs try, which takes the attempt's locks or fails, between the events that report it.
+func (a *Attempt) Observed(try func() (engine.Answer, error)) (result Result, err error) {
 	if len(a.Locks) == 0 && a.Ctx.Err() == nil {
 		_, err := try()
-		return err
+		return Result{}, err
 	}
-	waited, err := false, ErrPanicked
+	err = ErrPanicked
 	a.Emit(Event{Kind: EventWait})
-	defer func() { a.Emit(Event{Kind: EventResult, AfterWait: waited, Waited: a.Spent(), Err: err}) }()
-	if refused := a.refuseUnsent(); refused != nil {
-		err = refused
-	} else {
-		waited, err = try()
+	defer func() { a.Emit(Event{Kind: EventResult, AfterWait: result.Waited, Waited: a.Spent(), Err: err}) }()
+	var answer engine.Answer
+	refused := a.refuseUnsent()
+	if refused == nil {
+		answer, refused = try()
 	}
-	a.Busy = errors.Is(err, lock.ErrTimeout) && !errors.Is(err, ErrNoConnection) && !errors.Is(err, errNoAnswer)
-	return err
+	if refused != nil {
+		return Result{Busy: errors.Is(refused, lock.ErrTimeout) && !errors.Is(refused, ErrNoConnection) && !errors.Is(refused, errNoAnswer)}, refused
+	}
+	return Result{Taken: a.Taken(answer), Waited: answer.Code == engine.GrantedAfterWait}, nil
 }
 
 // refuseUnsent returns why the request should not even be queued, if so.
 func (a *Attempt) refuseUnsent() error {
-	if a.Ctx.Err() != nil {
+	if lock.Canceled(a.Ctx) != nil {
 		return a.Refusal(StageQueue, engine.Answer{Code: engine.Canceled})
 	}
 	if err := a.checkContextHolders(); err != nil {

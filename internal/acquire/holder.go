@@ -66,9 +66,8 @@ func (h *Holder) setAsking(locks []lock.Lock) {
 	h.asking, h.asked = locks, time.Now()
 }
 
-// Record notes that the attempt was granted.
-func (h *Holder) Record(a *Attempt) {
-	locks := a.Granted()
+// Add notes that the attempt was granted locks, and reports whether any is new to h.
+func (h *Holder) Add(a *Attempt, locks []lock.Lock) (anyNew bool) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	if h.grants == nil {
@@ -77,7 +76,7 @@ func (h *Holder) Record(a *Attempt) {
 	for _, l := range locks {
 		g, held := h.grants[l.Key]
 		if !held {
-			g.Mode = l.Mode
+			g.Mode, anyNew = l.Mode, true
 		}
 		g.Mode = g.Mode.Combine(l.Mode)
 		if a.Releasable {
@@ -88,6 +87,7 @@ func (h *Holder) Record(a *Attempt) {
 		h.grants[l.Key] = g
 		h.raiseHighest(l.Key)
 	}
+	return anyNew
 }
 
 // raiseHighest leaves out companions, which are outside the order: Fence may come at any point.
@@ -100,7 +100,7 @@ func (h *Holder) raiseHighest(key lock.Key) {
 var lastHolderID atomic.Uint64
 
 // EmitHold tells the observers of h's first grant.
-func (h *Holder) EmitHold(a *Attempt) {
+func (h *Holder) EmitHold(a *Attempt, granted Result) {
 	h.mu.Lock()
 	first := h.id == 0 && len(a.Locks) > 0
 	if first {
@@ -109,7 +109,9 @@ func (h *Holder) EmitHold(a *Attempt) {
 	}
 	id := h.id
 	h.mu.Unlock()
-	if first {
+	if first && a.limit > 0 {
+		a.EmitFor(Event{Kind: EventHold, Holder: id, Locks: lock.Normalize(slices.Clone(granted.Taken))})
+	} else if first {
 		a.Emit(Event{Kind: EventHold, Holder: id})
 	}
 }
@@ -119,7 +121,8 @@ func (h *Holder) Released(key lock.Key) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	g := h.grants[key]
-	if g.Acquired--; g.Acquired > 0 || g.Protects {
+	g.Acquired--
+	if g.Acquired > 0 || g.Protects {
 		h.grants[key] = g
 		return
 	}

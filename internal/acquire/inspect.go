@@ -29,7 +29,7 @@ func (p *Pool) Keys() []lock.Key {
 // Inspect lists this process's holders and waiters of key.
 func (p *Pool) Inspect(key lock.Key) []engine.SessionInfo {
 	var infos []engine.SessionInfo
-	oneLock := engine.Is[engine.Embedded](p.Engine)
+	oneLock := p.Traits.OneLock
 	for h, open := range p.holders.Range {
 		if found := h.(*Holder).inspect(key, oneLock); len(found) > 0 && open.(func() bool)() {
 			infos = append(infos, found...)

@@ -11,37 +11,40 @@ import (
 // PollInterval is how often a caller that cannot wait at the server asks again.
 const PollInterval = 40 * time.Millisecond
 
-// Choose makes a a request for up to limit of its locks, which are in one mode: the first in the
-// order of names that are free now. Its timeout then bounds only getting a connection. It
-// returns those that it would take if all were free.
-func (a *Attempt) Choose(names []string, limit int) (first []lock.Lock) {
-	seen := make(map[string]bool, len(names))
+// Choosing returns an attempt for up to limit of a's locks, which are in one mode: the first in the
+// order of names that are free now. Its timeout bounds only getting a connection.
+func (a *Attempt) Choosing(names []string, limit int) *Attempt {
+	r, seen := a.Request, make(map[string]bool, len(names))
 	for _, name := range names {
 		if !seen[name] {
 			candidate := a.Locks[0]
 			candidate.Name, seen[name] = name, true
-			a.candidates = append(a.candidates, candidate)
+			r.candidates = append(r.candidates, candidate)
 		}
 	}
-	a.limit = min(limit, len(a.candidates))
-	if !a.Picks() { // all are free, or none
-		a.Taken, a.Timeout = a.candidates[:a.limit], 0
+	r.limit = min(limit, len(r.candidates))
+	if a.Traits.OneLock { // all are free, or none
+		r.Timeout = 0
 	}
-	return a.candidates[:a.limit]
+	return a.For(r)
 }
 
 // Picks reports whether the server chooses among candidates. Where one lock stands for all names,
 // there is no choice.
 func (a *Attempt) Picks() bool {
-	return (a.limit > 0 || a.Semaphore.Slots > 1) && !engine.Is[engine.Embedded](a.Engine)
+	return (a.limit > 0 || a.Semaphore.Slots > 1) && !a.Traits.OneLock
 }
 
-// Granted returns the sorted locks of an attempt that was granted.
-func (a *Attempt) Granted() []lock.Lock {
-	if a.Taken == nil {
+// Taken returns the locks that an answer has granted. For none, it is those that would be if all were free.
+func (a *Attempt) Taken(answer engine.Answer) []lock.Lock {
+	switch {
+	case answer.Taken != nil:
+		return answer.Taken
+	case a.limit > 0:
+		return a.candidates[:a.limit]
+	default:
 		return a.Locks
 	}
-	return lock.Normalize(slices.Clone(a.Taken))
 }
 
 func (a *Attempt) slots() []lock.Lock {

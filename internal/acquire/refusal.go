@@ -31,7 +31,7 @@ type Refusal struct {
 
 // Refusal is the error for an answer that is no grant.
 func (a *Attempt) Refusal(stage Stage, answer engine.Answer) error {
-	code, err := answer.Code, answer.Cause
+	code, err, canceled := answer.Code, answer.Cause, lock.Canceled(a.Ctx)
 	if errors.Is(err, ErrNoConnection) {
 		stage = StagePool
 	}
@@ -40,8 +40,8 @@ func (a *Attempt) Refusal(stage Stage, answer engine.Answer) error {
 		code, err = engine.Invalid, engine.ErrNoCode
 	case code == engine.Deadlock:
 		err = lock.Wrap(lock.ErrDeadlock, err)
-	case a.Ctx.Err() != nil:
-		code, err = engine.Canceled, lock.Canceled(a.Ctx)
+	case canceled != nil:
+		code, err = engine.Canceled, canceled
 	case code == engine.TimedOut && stage == StageServer && a.endedByDeadline():
 		code, err = engine.Canceled, lock.Wrap(lock.ErrCanceled, context.DeadlineExceeded)
 	case code == engine.TimedOut:
@@ -66,7 +66,7 @@ var (
 // Failure is the error for a step, run under ctx, that got no answer.
 func (a *Attempt) Failure(ctx context.Context, stage Stage, err error) error {
 	switch {
-	case ctx.Err() == nil:
+	case lock.Canceled(ctx) == nil:
 		return a.Describe(stage, fmt.Errorf("applock: lock request failed: %w", err))
 	case stage == StagePool:
 		return a.Refusal(stage, engine.Answer{Code: engine.TimedOut, Cause: ErrNoConnection})

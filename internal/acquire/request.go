@@ -9,6 +9,8 @@ import (
 	"fmt"
 	"time"
 
+	"gorm.io/gorm"
+
 	"github.com/gorm-applock/applock/internal/engine"
 	"github.com/gorm-applock/applock/internal/lock"
 )
@@ -21,6 +23,9 @@ type Options struct {
 	Retries   int
 	Isolation sql.IsolationLevel
 	Semaphore Semaphore
+	// JoinContext and BindContext put each transaction in its context.
+	JoinContext bool
+	BindContext func(context.Context, *gorm.DB) context.Context
 	Inherited
 	// NewError makes the public error for a refusal.
 	NewError func(Refusal) error

@@ -1,15 +1,15 @@
 package acquire
 
 import (
+	"context"
 	"database/sql"
-	"database/sql/driver"
-	"errors"
 	"fmt"
 	"sync"
 
 	"gorm.io/gorm"
 
 	"github.com/gorm-applock/applock/internal/engine"
+	"github.com/gorm-applock/applock/internal/engine/dialect"
 	"github.com/gorm-applock/applock/internal/gormx"
 	"github.com/gorm-applock/applock/internal/lock"
 	"github.com/gorm-applock/applock/internal/queue"
@@ -17,10 +17,12 @@ import (
 
 // Pool is what the plugin keeps for one *sql.DB.
 type Pool struct {
-	DB      *sql.DB // nil if another plugin's wrapper hides it
-	Engine  engine.Engine
-	queue   *queue.Queue
-	holders sync.Map // *Holder to a func() bool that says whether it is still open
+	DB       *sql.DB // nil if another plugin's wrapper hides it
+	Engine   engine.Engine
+	Traits   engine.Traits
+	queue    *queue.Queue
+	holders  sync.Map // *Holder to a func() bool that says whether it is still open
+	warnings sync.Map // messages that have been logged
 }
 
 // HasSpareConnection reports whether the pool could give one now without waiting.
@@ -58,18 +60,19 @@ func (p *Pools) Route(db *gorm.DB) (Route, error) {
 	r.Source, r.Cache = gormx.Unwrap(db.Statement.ConnPool)
 	if _, inTransaction := r.Source.(gorm.TxCommitter); inTransaction {
 		var ok bool
-		if r.Joined, ok = r.Source.(gorm.Tx); !ok {
+		r.Joined, ok = r.Source.(gorm.Tx)
+		if !ok {
 			return r, fmt.Errorf("%w: the transaction is a %T, which does not implement gorm.Tx", lock.ErrUnsupported, r.Source)
 		}
 	}
 	key := poolKey{gormx.SQLDB(db.Config, r.Source), db.Name()}
 	known, ok := p.known.Load(key)
 	if !ok {
-		e, err := engine.New(key.dialect)
+		e, err := dialect.New(db)
 		if err != nil {
 			return r, err
 		}
-		known, _ = p.known.LoadOrStore(key, &Pool{DB: key.db, Engine: e, queue: queue.New(e.Effective, engine.Is[engine.Embedded](e))})
+		known, _ = p.known.LoadOrStore(key, &Pool{DB: key.db, Engine: e, Traits: e.Traits(), queue: queue.New(e.Effective, e.Traits().OneLock)})
 	}
 	r.Pool = known.(*Pool)
 	return r, nil
@@ -78,22 +81,10 @@ func (p *Pools) Route(db *gorm.DB) (Route, error) {
 // On sends SQL to a connection, and traces it through the route's logger.
 func (r Route) On(conn gorm.ConnPool) engine.Conn { return engine.Conn{Pool: conn, Config: r.Config} }
 
-// Discard closes a connection instead of returning it to the pool.
-func Discard(conn *sql.Conn) {
-	_ = conn.Raw(func(any) error { return driver.ErrBadConn })
-}
-
-// RetryBadConn repeats try while it draws connections that died in the pool, as sql.DB does and
-// sql.Conn does not.
-func RetryBadConn(db *sql.DB, try func() error) error {
-	err := try()
-	if !errors.Is(err, driver.ErrBadConn) || db == nil {
-		return err
+// Warn logs a message, once for the pool.
+func (r Route) Warn(message string) {
+	_, warned := r.warnings.LoadOrStore(message, true)
+	if !warned {
+		r.Config.Logger.Warn(context.Background(), "applock: %s", message)
 	}
-	for range db.Stats().Idle + 1 {
-		if err = try(); !errors.Is(err, driver.ErrBadConn) {
-			break
-		}
-	}
-	return err
 }

@@ -3,6 +3,8 @@ package connector
 import (
 	"context"
 	"database/sql/driver"
+	"errors"
+	"reflect"
 	"sync"
 )
 
@@ -22,8 +24,8 @@ type directConn interface {
 // conn has the methods whose absence in the driver it can imitate exactly.
 type conn struct {
 	contextConn
-	mayRollBack func(error) bool
-	tx          *Tx
+	listen Listen
+	tx     *tx
 	// unsent is a BEGIN that waits for the next statement.
 	unsent string
 	// close may be called early, by [End.Discard].
@@ -36,7 +38,7 @@ type direct struct{ *conn }
 
 // wrap returns a connection that database/sql treats as it would inner. One whose set of
 // interfaces it cannot match stays as it is.
-func wrap(inner driver.Conn, mayRollBack func(error) bool) driver.Conn {
+func wrap(inner driver.Conn, listen Listen) driver.Conn {
 	withContext, ok := inner.(contextConn)
 	_, isDirect := inner.(directConn)
 	_, execs := inner.(driver.ExecerContext)
@@ -46,7 +48,7 @@ func wrap(inner driver.Conn, mayRollBack func(error) bool) driver.Conn {
 	if !ok || execs != queries || validates && !resets {
 		return inner
 	}
-	c := &conn{contextConn: withContext, mayRollBack: mayRollBack, close: sync.OnceValue(inner.Close)}
+	c := &conn{contextConn: withContext, listen: listen, close: sync.OnceValue(inner.Close)}
 	switch {
 	case isDirect && validates:
 		return struct {
@@ -65,10 +67,22 @@ func wrap(inner driver.Conn, mayRollBack func(error) bool) driver.Conn {
 	}
 }
 
-// Unwrap returns the driver's own connection if c is a wrapped one, and otherwise c.
+// Unwrap returns the connection inside c, this package's wrapper or another's, or c if it is no wrapper.
 func Unwrap(c any) any {
-	if wrapped, ok := c.(interface{ own() driver.Conn }); ok {
-		return wrapped.own()
+	switch wrapper := c.(type) {
+	case interface{ own() driver.Conn }:
+		return Unwrap(wrapper.own())
+	case interface{ Raw() driver.Conn }: // XSAM/otelsql
+		return Unwrap(wrapper.Raw())
+	case interface{ Unwrap() driver.Conn }:
+		return Unwrap(wrapper.Unwrap())
+	}
+	if v := reflect.Indirect(reflect.ValueOf(c)); v.Kind() == reflect.Struct {
+		for i := range v.NumField() {
+			if field := v.Type().Field(i); field.Anonymous && field.IsExported() && field.Type == reflect.TypeFor[driver.Conn]() && !v.Field(i).IsNil() {
+				return Unwrap(v.Field(i).Interface())
+			}
+		}
 	}
 	return c
 }
@@ -104,10 +118,12 @@ func (c *conn) CheckNamedValue(value *driver.NamedValue) error {
 	return driver.ErrSkip
 }
 
-// PrepareContext implements driver.ConnPrepareContext. It also answers [TxOf].
+// PrepareContext implements driver.ConnPrepareContext. It also answers [ListenerOf].
 func (c *conn) PrepareContext(ctx context.Context, query string) (driver.Stmt, error) {
-	if found, asked := ctx.Value(txKey{}).(**Tx); asked {
-		*found = c.tx
+	if found, asked := ctx.Value(listenerKey{}).(*Listener); asked {
+		if c.tx != nil {
+			*found = c.tx.listener
+		}
 		return nil, errAnswered
 	} else if err := c.sendBegin(ctx); err != nil {
 		return nil, err
@@ -129,8 +145,8 @@ func (c direct) ExecContext(ctx context.Context, query string, args []driver.Nam
 }
 
 func (c *conn) noteError(err error) {
-	if err != nil && c.tx != nil && c.mayRollBack(err) {
-		c.tx.Failures.Suspect(err)
+	if err != nil && c.tx != nil && !errors.Is(err, driver.ErrSkip) {
+		c.tx.listener.NoteError(err)
 	}
 }
 

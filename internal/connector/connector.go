@@ -8,19 +8,29 @@ import (
 	"database/sql/driver"
 	"io"
 	"reflect"
+	"sync/atomic"
 )
 
 type connector struct {
 	driver.Connector
-	mayRollBack func(error) bool
+	listen Listen
 }
 
-// New wraps inner. mayRollBack picks the errors that [Failures] must remember.
-func New(inner driver.Connector, mayRollBack func(error) bool) driver.Connector {
+// Listen makes the listener of a transaction that has just begun.
+type Listen func(sql.IsolationLevel) Listener
+
+var inUse atomic.Bool
+
+// InUse reports whether this process has wrapped any connector. Without one there is nothing to look for.
+func InUse() bool { return inUse.Load() }
+
+// New wraps inner.
+func New(inner driver.Connector, listen Listen) driver.Connector {
 	if _, wrapped := inner.(*connector); wrapped || inner == nil {
 		return inner
 	}
-	return &connector{inner, mayRollBack}
+	inUse.Store(true)
+	return &connector{inner, listen}
 }
 
 // Connect implements driver.Connector.
@@ -29,7 +39,7 @@ func (c *connector) Connect(ctx context.Context) (driver.Conn, error) {
 	if err != nil {
 		return nil, err
 	}
-	return wrap(inner, c.mayRollBack), nil
+	return wrap(inner, c.listen), nil
 }
 
 // Close implements io.Closer, for sql.DB.Close.

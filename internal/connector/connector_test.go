@@ -96,8 +96,28 @@ func (s convertingStmt) ColumnConverter(int) driver.ValueConverter {
 	return driver.DefaultParameterConverter
 }
 
-func wrapped(c driver.Connector) driver.Connector {
-	return connector.New(c, func(error) bool { return false })
+// listener ends a transaction with a function.
+type listener func(connector.End) error
+
+func (listener) NoteError(error)               {}
+func (l listener) End(end connector.End) error { return l(end) }
+
+func listening(c driver.Connector, end listener) driver.Connector {
+	return connector.New(c, func(sql.IsolationLevel) connector.Listener { return end })
+}
+
+func wrapped(c driver.Connector) driver.Connector { return listening(c, connector.End.Send) }
+
+func TestDatabaseSQLStillLetsUsFindTheConnectorAndTheTransaction(t *testing.T) {
+	var log calls
+	inner := fake{&log, basic{calls: &log}}
+	db := sql.OpenDB(wrapped(inner))
+	require.True(t, connector.Serves(db), "sql.DB no longer keeps its connector in the field that Serves reads")
+	assert.False(t, connector.Serves(sql.OpenDB(inner)))
+	tx, err := db.Begin()
+	require.NoError(t, err)
+	assert.NotNil(t, connector.ListenerOf(db, tx), "sql.Tx no longer passes Prepare's context to the driver")
+	assert.Equal(t, calls{"BeginTx"}, log, "the question reached the driver")
 }
 
 func TestDriverGetsTheSameCalls(t *testing.T) {
@@ -139,16 +159,13 @@ func TestDriverGetsTheSameCalls(t *testing.T) {
 
 func TestDiscardedConnectionIsClosedOnceAndNotReused(t *testing.T) {
 	var log calls
-	db := sql.OpenDB(wrapped(fake{&log, basic{calls: &log}}))
-	tx, err := db.Begin()
-	require.NoError(t, err)
-	seen := connector.TxOf(db, tx)
-	require.True(t, seen.OnEnd(func(end connector.End) error {
+	db := sql.OpenDB(listening(fake{&log, basic{calls: &log}}, func(end connector.End) error {
 		defer end.Discard()
 		return end.Send()
 	}))
+	tx, err := db.Begin()
+	require.NoError(t, err)
 	require.NoError(t, tx.Commit())
-	assert.False(t, seen.OnEnd(connector.End.Send))
 	require.NoError(t, db.Ping())
 	assert.Equal(t, calls{"BeginTx", "Commit", "Close"}, log)
 

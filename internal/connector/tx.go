@@ -5,19 +5,22 @@ import (
 	"database/sql"
 	"database/sql/driver"
 	"errors"
-	"sync"
 )
 
-// Tx is an open transaction of a wrapped connection.
-type Tx struct {
-	Failures Failures
+// Listener hears of one transaction of a wrapped connection.
+type Listener interface {
+	// NoteError gets the failure of a statement that returns no rows.
+	NoteError(error)
+	// End is called in place of the commit or rollback. database/sql still holds the connection
+	// during that call, and loses it if the call panics.
+	End(End) error
+}
 
-	inner driver.Tx
-	conn  *conn
-
-	mu    sync.Mutex
-	onEnd []func(End) error
-	ended bool
+// tx is an open transaction of a wrapped connection.
+type tx struct {
+	listener Listener
+	inner    driver.Tx
+	conn     *conn
 }
 
 // BeginTx implements driver.ConnBeginTx.
@@ -26,11 +29,11 @@ func (c *conn) BeginTx(ctx context.Context, opts driver.TxOptions) (driver.Tx, e
 	if err != nil {
 		return nil, err
 	}
-	c.tx = &Tx{inner: inner, conn: c}
+	c.tx = &tx{c.listen(sql.IsolationLevel(opts.Isolation)), inner, c}
 	return c.tx, nil
 }
 
-type txKey struct{}
+type listenerKey struct{}
 
 var errAnswered = errors.New("applock: not a statement")
 
@@ -39,54 +42,39 @@ type Preparer interface {
 	PrepareContext(context.Context, string) (*sql.Stmt, error)
 }
 
-// TxOf returns the Tx behind a transaction of db, or nil. It sends nothing: the question reaches
-// the connection as a context's value.
-func TxOf(db *sql.DB, tx Preparer) (found *Tx) {
+// ListenerOf returns the listener of a transaction of db, or nil. database/sql has no way from a
+// *sql.Tx to its driver, so the question goes as the context of a Prepare. Nothing is sent.
+func ListenerOf(db *sql.DB, tx Preparer) (found Listener) {
 	if !Serves(db) {
 		return nil
 	}
-	if stmt, err := tx.PrepareContext(context.WithValue(context.Background(), txKey{}, &found), "SELECT 1"); err == nil {
+	stmt, err := tx.PrepareContext(context.WithValue(context.Background(), listenerKey{}, &found), "SELECT 1")
+	if err == nil {
 		_ = stmt.Close() // wrap has left this connection alone
 	}
 	return found
 }
 
-// OnEnd has end called in place of the commit or rollback, unless that has begun. database/sql
-// still holds the connection during that call, and loses it if the call panics. If there are
-// several, each one's [End.Send] calls the next.
-func (t *Tx) OnEnd(end func(End) error) (ok bool) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	t.onEnd = append(t.onEnd, end)
-	return !t.ended
-}
-
 // Commit implements driver.Tx.
-func (t *Tx) Commit() error { return t.end(true) }
+func (t *tx) Commit() error { return t.end(true) }
 
 // Rollback implements driver.Tx.
-func (t *Tx) Rollback() error { return t.end(false) }
+func (t *tx) Rollback() error { return t.end(false) }
 
-func (t *Tx) end(commit bool) error {
-	t.mu.Lock()
-	e := End{Commit: commit, tx: t, next: t.onEnd}
-	t.ended, t.conn.tx = true, nil
-	t.mu.Unlock()
-	return e.Send()
+func (t *tx) end(commit bool) error {
+	t.conn.tx = nil
+	return t.listener.End(End{commit, t})
 }
 
 // End is a commit or rollback that has not been sent yet.
 type End struct {
 	Commit bool
-	tx     *Tx
-	next   []func(End) error
+	tx     *tx
 }
 
 // Send sends it.
 func (e End) Send() error {
-	if len(e.next) > 0 {
-		return e.next[0](End{e.Commit, e.tx, e.next[1:]})
-	} else if e.Commit {
+	if e.Commit {
 		return e.tx.inner.Commit()
 	}
 	return e.tx.inner.Rollback()

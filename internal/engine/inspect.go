@@ -7,25 +7,22 @@ import (
 	"github.com/gorm-applock/applock/internal/lock"
 )
 
-// Inspector can list and end the sessions that hold or await locks. A list may come together with
-// an error, which is an [IncompleteError] if the server told all that it would.
+// Inspector lists the sessions that hold or await locks. A list may come together with an error,
+// which is an [IncompleteError] if the server told all that it would.
 type Inspector interface {
-	Engine
 	// Inspect lists the holders and waiters of one lock.
 	Inspect(ctx context.Context, c Conn, key lock.Key) ([]SessionInfo, error)
 	// InspectAll lists those of all locks of the database. Where the server shows a hash, it
 	// looks for the name among known.
 	InspectAll(ctx context.Context, c Conn, known []lock.Key) ([]SessionInfo, error)
-	// Terminate ends the session of a listed entry if the entry still stands, and reports whether it did.
-	Terminate(ctx context.Context, c Conn, s SessionInfo) (bool, error)
 }
 
-var _ = []Inspector{sqlServer{}, (*postgres)(nil), (*mysql)(nil)}
-
 // IncompleteError names the grant or setting that would show more.
-type IncompleteError struct{ error }
+type IncompleteError struct{ Err error }
 
-func (e IncompleteError) Unwrap() error { return e.error }
+func (e IncompleteError) Error() string { return e.Err.Error() }
+
+func (e IncompleteError) Unwrap() error { return e.Err }
 
 // SessionInfo is a holder or waiter as the server sees it.
 type SessionInfo struct {
@@ -40,4 +37,13 @@ type SessionInfo struct {
 	Inexact       bool
 	// Token tells this hold or wait from the session's later ones.
 	Token string
+}
+
+// ByHand is how a person takes a lock on one kind of server.
+type ByHand struct {
+	Server string
+	// Key is what the server sees.
+	Key string
+	// Take holds the lock exclusively until Release.
+	Take, Release string
 }

@@ -2,6 +2,7 @@ package engine
 
 import (
 	"context"
+	"database/sql"
 	"math/bits"
 	"slices"
 	"strconv"
@@ -15,8 +16,10 @@ import (
 type RowReader interface {
 	// Select finishes a query for a purpose.
 	Select(Query, Purpose) string
-	// VerifyLocksRows reports whether rows that were read to Verify cannot change afterwards.
-	VerifyLocksRows() bool
+	// CurrentReads is for a transaction that has read before it was granted a lock. If its plain reads
+	// may miss what the last holder committed, it returns a function that rewrites a statement to read
+	// current rows, and reports whether it could. level is the one that the transaction began with.
+	CurrentReads(ctx context.Context, c Conn, level sql.IsolationLevel) (rewrite func(string) (string, bool), err error)
 	// MayHaveSkipped reports whether a write that affected so many rows can have left out some
 	// that match. More rows than matched before show that a subquery has changed.
 	MayHaveSkipped(affected, matched int64) bool
@@ -32,42 +35,12 @@ type RowReader interface {
 	Match(table string, columns []string, rows [][]any) clause.Expr
 	// MaxValues is how many values to give Match at most.
 	MaxValues() int
-}
-
-// SnapshotReader has transactions in which, by default, the first plain read decides what
-// later ones see.
-type SnapshotReader interface {
-	Engine
-	// CurrentRead is the clause that makes a query read past the snapshot.
-	CurrentRead() clause.Locking
-}
-
-// TextReader has a column type whose bytes depend on the driver's settings.
-type TextReader interface {
-	Engine
-	// AsText returns a format that selects a column of that type as text, or "" for other types.
+	// AsText returns a format that selects a column as text, if the bytes of its type depend on the
+	// driver's settings. For other types it returns "".
 	AsText(columnType string) string
+	// Upserts is nil if the look-up of an upsert locks the keys that it does not find.
+	Upserts() UpsertFencer
 }
-
-// DirtyReader has a Guess that sees uncommitted rows, and so is as good on any connection.
-type DirtyReader interface {
-	Engine
-	ReadsUncommitted()
-}
-
-// LevelChecker refuses new locks in an open transaction at some isolation levels.
-type LevelChecker interface {
-	Engine
-	// CheckLevel returns the error that Acquire would refuse with, and takes no lock.
-	CheckLevel(ctx context.Context, c Conn) error
-}
-
-var (
-	_ SnapshotReader = (*mysql)(nil)
-	_ TextReader     = sqlServer{}
-	_ DirtyReader    = sqlServer{}
-	_ LevelChecker   = (*postgres)(nil)
-)
 
 // Query is a SELECT in parts. Table is the one whose rows are wanted, and Rest has the joins and
 // conditions. Head and Tail may put an outer query around it.
@@ -79,8 +52,8 @@ type Query struct {
 	Limit int
 }
 
-// finish ends the line after Rest, which may end in a comment.
-func (q Query) finish(locking string) string {
+// Finish ends the line after Rest, which may end in a comment.
+func (q Query) Finish(locking string) string {
 	text := q.Head + q.Table + q.Rest + "\n" + locking + q.Tail
 	if q.Limit > 0 {
 		text += " LIMIT " + strconv.Itoa(q.Limit)
@@ -106,8 +79,8 @@ const (
 	ForUpsert
 )
 
-// padded repeats the last of values, which must not be empty, up to a power of two or, for many, a multiple of 1,024.
-func padded[T any](values []T) []T {
+// Padded repeats the last of values, which must not be empty, up to a power of two or, for many, a multiple of 1,024.
+func Padded[T any](values []T) []T {
 	all := make([]T, min(1<<bits.Len(uint(len(values)-1)), (len(values)+1023)/1024*1024))
 	for i := range all {
 		all[i] = values[min(i, len(values)-1)]
@@ -115,9 +88,9 @@ func padded[T any](values []T) []T {
 	return all
 }
 
-// match puts a list of rows between before and after. A row of several values is in brackets.
-func match(before string, rows [][]any, after string) clause.Expr {
-	return clause.Expr{SQL: before + " ? " + after, Vars: []any{rowList(padded(rows))}}
+// Match puts a list of rows between before and after. A row of several values is in brackets.
+func Match(before string, rows [][]any, after string) clause.Expr {
+	return clause.Expr{SQL: before + " ? " + after, Vars: []any{rowList(Padded(rows))}}
 }
 
 // rowList builds its own placeholders, as GORM would take a []byte after a bracket for a list.
@@ -139,7 +112,8 @@ func (rows rowList) Build(builder clause.Builder) {
 	}
 }
 
-func tuple(columns []string) string { return "(" + strings.Join(columns, ",") + ")" }
+// Tuple puts a list in brackets.
+func Tuple(columns []string) string { return "(" + strings.Join(columns, ",") + ")" }
 
-// maxValues keeps a padded list at half of what PostgreSQL, MySQL and SQLite take, or less.
-const maxValues = 1 << 14
+// MaxValues keeps a padded list at half of what PostgreSQL, MySQL and SQLite take, or less.
+const MaxValues = 1 << 14

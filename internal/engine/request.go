@@ -47,8 +47,8 @@ type Request struct {
 	Heartbeat time.Duration
 }
 
-// took is the answer for the candidates that were taken.
-func took(taken []lock.Lock) Answer {
+// Took is the answer for the candidates that were taken.
+func Took(taken []lock.Lock) Answer {
 	if len(taken) == 0 {
 		return Answer{Code: TimedOut}
 	}
@@ -88,11 +88,12 @@ var ErrNoCode = fmt.Errorf("%w: the server sent no return code", lock.ErrInvalid
 // ErrReadOnly is the cause of a replica's refusal.
 var ErrReadOnly = fmt.Errorf("%w: the database is read-only, and a lock on a replica excludes nobody on the primary", lock.ErrUnsupported)
 
-var onReplica = Answer{Code: Invalid, Cause: ErrReadOnly}
+// OnReplica is a replica's refusal.
+var OnReplica = Answer{Code: Invalid, Cause: ErrReadOnly}
 
-// interrupted is the answer for a wait that the server broke off after so long. Past its own
+// Interrupted is the answer for a wait that the server broke off after so long. Past its own
 // limit on statements, which may be 0 for none, that is a timeout.
-func interrupted(at int, waited, limit time.Duration, setting string) Answer {
+func Interrupted(at int, waited, limit time.Duration, setting string) Answer {
 	if limit > 0 && waited >= limit {
 		return Answer{Code: TimedOut, At: at, Cause: fmt.Errorf("the server's %s of %s ended the wait", setting, limit)}
 	}
@@ -102,8 +103,8 @@ func interrupted(at int, waited, limit time.Duration, setting string) Answer {
 // maxWait keeps a wait, and the arithmetic on it, within 32 bits of milliseconds.
 const maxWait = 20 * 24 * time.Hour
 
-// milliseconds rounds a wait up, and is -1 for no limit.
-func milliseconds(wait time.Duration) int64 {
+// Milliseconds rounds a wait up, and is -1 for no limit.
+func Milliseconds(wait time.Duration) int64 {
 	if wait == lock.Forever || wait > maxWait {
 		return -1
 	}

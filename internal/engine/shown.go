@@ -12,28 +12,29 @@ import (
 type Shown struct {
 	// Since is when a connection was granted its first session lock.
 	Since time.Time
-	// sinceIsSet says that MySQL has been told.
-	sinceIsSet bool
+	// SinceIsSet says that MySQL has been told.
+	SinceIsSet bool
 
-	// announces is set from the first request that announced a name.
-	announces bool
-	names     []lock.Key
+	// Announces is set from the first request that announced a name.
+	Announces bool
+	Names     []lock.Key
 }
 
-// maxAnnounced is more names than any server has room for.
-const maxAnnounced = 16
+// MaxAnnounced is more names than any server has room for.
+const MaxAnnounced = 16
 
 // Announce keeps showing the names of locks that were granted.
 func (s *Shown) Announce(locks []lock.Lock) {
 	for _, l := range locks {
-		if len(s.names) < maxAnnounced && !slices.Contains(s.names, l.Key) {
-			s.names = append(s.names, l.Key)
+		if len(s.Names) < MaxAnnounced && !slices.Contains(s.Names, l.Key) {
+			s.Names = append(s.Names, l.Key)
 		}
 	}
 }
 
-func (s *Shown) withdraw(key lock.Key) {
+// Withdraw stops showing a name.
+func (s *Shown) Withdraw(key lock.Key) {
 	if s != nil {
-		s.names = slices.DeleteFunc(s.names, func(name lock.Key) bool { return name == key })
+		s.Names = slices.DeleteFunc(s.Names, func(name lock.Key) bool { return name == key })
 	}
 }

@@ -53,3 +53,27 @@ func isPlumbing(frame runtime.Frame) bool {
 	}
 	return in(module+".") || in(module+"/") || in("gorm.io/") || in("runtime.")
 }
+
+// calledFrom looks for a frame among those of the call into GORM that led here.
+func calledFrom(match func(runtime.Frame) bool) bool {
+	inGORM := false
+	for frames, more := runtime.CallersFrames(CurrentStack()), true; more; {
+		var frame runtime.Frame
+		frame, more = frames.Next()
+		switch {
+		case !strings.HasPrefix(frame.Function, "gorm.io/gorm."):
+			more = more && !inGORM
+		case match(frame):
+			return true
+		default:
+			inGORM = true
+		}
+	}
+	return false
+}
+
+// BeginsBatches reports whether the running BeginTx is that of CreateInBatches, which looks like any
+// caller's Transaction.
+func BeginsBatches() bool {
+	return calledFrom(func(frame runtime.Frame) bool { return frame.Function == "gorm.io/gorm.(*DB).CreateInBatches" })
+}

@@ -17,7 +17,8 @@ func OnWhere(stmt *gorm.Statement, always bool, rewrite func(clause.Clause) clau
 		stmt.Clauses["WHERE"] = clause.Clause{Name: "WHERE"}
 	}
 	return func() {
-		if restore(); !present && stmt.Clauses["WHERE"].Expression == nil {
+		restore()
+		if !present && stmt.Clauses["WHERE"].Expression == nil {
 			delete(stmt.Clauses, "WHERE")
 		}
 	}

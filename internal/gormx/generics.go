@@ -24,7 +24,8 @@ func (carried[T]) Initialize(*gorm.DB) error { return nil }
 // Carry has db, and the handles made from it, keep value until [TakeCarried].
 func Carry[T any](db *gorm.DB, value T) {
 	config := *db.Config
-	if config.Plugins = maps.Clone(db.Plugins); config.Plugins != nil {
+	config.Plugins = maps.Clone(db.Plugins)
+	if config.Plugins != nil {
 		config.Plugins[carriedKey] = carried[T]{value: value, plugins: db.Plugins}
 		db.Config = &config
 	}
@@ -43,18 +44,5 @@ func TakeCarried[T any](db *gorm.DB) T {
 // StartedByGenerics reports whether the statement of the running callback comes from gorm.G.
 // Only the stack tells that from a session with NewDB.
 func StartedByGenerics() bool {
-	inGORM := false
-	for frames, more := runtime.CallersFrames(CurrentStack()), true; more; {
-		var frame runtime.Frame
-		frame, more = frames.Next()
-		switch {
-		case !strings.HasPrefix(frame.Function, "gorm.io/gorm."):
-			more = more && !inGORM
-		case strings.HasSuffix(frame.File, "/generics.go"):
-			return true
-		default:
-			inGORM = true
-		}
-	}
-	return false
+	return calledFrom(func(frame runtime.Frame) bool { return strings.HasSuffix(frame.File, "/generics.go") })
 }

@@ -3,14 +3,11 @@
 package gormx
 
 import (
-	"context"
 	"database/sql"
-	"errors"
 	"fmt"
 
 	"gorm.io/gorm"
 
-	"github.com/gorm-applock/applock/internal/connector"
 	"github.com/gorm-applock/applock/internal/lock"
 )
 
@@ -78,48 +75,8 @@ func SQLDB(config *gorm.Config, pool gorm.ConnPool) (db *sql.DB) {
 	return db
 }
 
-// ConnectorTx returns the connector's side of the transaction that pool is, or nil.
-func ConnectorTx(config *gorm.Config, pool gorm.ConnPool) *connector.Tx {
-	pool, _ = Unwrap(pool)
-	if tx, ok := pool.(gorm.Tx); ok {
-		return connector.TxOf(SQLDB(config, tx), tx)
-	}
-	return nil
-}
-
 // InTransaction reports whether db's statements run in a transaction.
 func InTransaction(db *gorm.DB) bool {
 	_, open := db.Statement.ConnPool.(gorm.TxCommitter)
 	return open
-}
-
-// Begin is gorm.DB.Begin without its default timeout, which would roll back under running code.
-func Begin(ctx context.Context, pool gorm.ConnPool, opts *sql.TxOptions) (gorm.Tx, error) {
-	switch beginner := pool.(type) {
-	case gorm.TxBeginner:
-		tx, err := beginner.BeginTx(ctx, opts)
-		if err != nil {
-			return nil, err
-		}
-		return tx, nil
-	case gorm.ConnPoolBeginner:
-		begun, err := beginner.BeginTx(ctx, opts)
-		if err != nil {
-			return nil, err
-		}
-		begun, _ = Unwrap(begun)
-		if tx, ok := begun.(gorm.Tx); ok {
-			return tx, nil
-		}
-	}
-	return nil, fmt.Errorf("%w: the pool is a %T, which begins no gorm.Tx", lock.ErrUnsupported, pool)
-}
-
-// CheckTx asks database/sql, and not the server, whether tx has ended: every method of an
-// ended transaction fails with ErrTxDone, and this one sends nothing.
-func CheckTx(tx gorm.Tx) error {
-	if err := tx.StmtContext(context.Background(), new(sql.Stmt)).Close(); errors.Is(err, sql.ErrTxDone) {
-		return lock.Wrap(lock.ErrNoTransaction, err)
-	}
-	return nil
 }

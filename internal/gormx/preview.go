@@ -32,7 +32,8 @@ func PreviewUpdate(stmt *gorm.Statement) *gorm.Statement {
 func PreviewDelete(stmt *gorm.Statement) *gorm.Statement {
 	q := Scratch(stmt)
 	q.Dest = keysOf(stmt, stmt.Dest)
-	if q.Model = q.Dest; stmt.ReflectValue.CanAddr() && stmt.Dest != stmt.Model {
+	q.Model = q.Dest
+	if stmt.ReflectValue.CanAddr() && stmt.Dest != stmt.Model {
 		q.Model = keysOf(stmt, stmt.Model)
 	}
 	return preview(stmt, q, q.Dest, dryDelete)

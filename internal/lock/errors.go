@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"time"
 )
 
 // The root package exports and documents these.
@@ -30,9 +31,13 @@ func Wrap(kind, cause error) error {
 	return fmt.Errorf("%w: %w", kind, cause)
 }
 
-// Canceled is the error for a context that has ended, and nil for one that has not.
+// Canceled is the error for a context that has ended, and nil for one that has not. A dial can time
+// out at the deadline before the context's own timer has fired, so the clock counts too.
 func Canceled(ctx context.Context) error {
 	if ctx.Err() == nil {
+		if deadline, ok := ctx.Deadline(); ok && time.Until(deadline) <= 0 {
+			return Wrap(ErrCanceled, context.DeadlineExceeded)
+		}
 		return nil
 	}
 	cause := context.Cause(ctx)

@@ -4,6 +4,7 @@ package lock
 
 import (
 	"cmp"
+	"context"
 	"slices"
 	"strings"
 	"sync"
@@ -15,6 +16,14 @@ const Public = "public"
 
 // Forever is the wait that has no limit.
 const Forever time.Duration = -1
+
+// CleanupTimeout bounds each step that must run although the context has ended.
+const CleanupTimeout = 5 * time.Second
+
+// CleanupContext is detached from ctx, and bounded.
+func CleanupContext(ctx context.Context) (context.Context, context.CancelFunc) {
+	return context.WithTimeout(context.WithoutCancel(ctx), CleanupTimeout)
+}
 
 // Key identifies a lock within one database.
 type Key struct {
@@ -86,4 +95,13 @@ func (s *NameSet) Has(l Lock) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return s.names[l.Name]
+}
+
+// Keys returns the keys of locks.
+func Keys(locks []Lock) []Key {
+	keys := make([]Key, len(locks))
+	for i, l := range locks {
+		keys[i] = l.Key
+	}
+	return keys
 }

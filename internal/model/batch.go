@@ -37,7 +37,8 @@ func (m *Model) NewWalk(e engine.Engine, db *gorm.DB, dest any, size int) (*Walk
 	}
 	w := &Walk{model: m, engine: e, db: db.Session(&gorm.Session{}), dest: v.Elem(), size: size, left: -1}
 	if own, ok := db.Statement.Clauses["LIMIT"].Expression.(clause.Limit); ok {
-		if w.offset = own.Offset; own.Limit != nil {
+		w.offset = own.Offset
+		if own.Limit != nil {
 			w.left = *own.Limit
 		}
 	}
@@ -115,7 +116,8 @@ func (w *Walk) Advance(rows []Row) (more bool, err error) {
 	if w.last != nil && last.text(w.model.keys) == w.last.text(w.model.keys) {
 		return false, w.errKeyChanges()
 	}
-	if w.last, w.offset = last, 0; w.left > 0 {
+	w.last, w.offset = last, 0
+	if w.left > 0 {
 		w.left -= len(rows)
 	}
 	return len(rows) >= w.size, nil

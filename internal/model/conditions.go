@@ -23,7 +23,8 @@ func (p *Plan) planConditions(q *gorm.Statement) {
 	if !ok {
 		return
 	}
-	if p.Presumed = p.pinnedKeys(required); p.Presumed != nil {
+	p.Presumed = p.pinnedKeys(required)
+	if p.Presumed != nil {
 		p.trusted = true
 	} else if p.kind != Read {
 		p.presumeFromRecords()
@@ -57,12 +58,14 @@ func conjuncts(exprs []clause.Expression) (required []clause.Expression, ok bool
 		text, vars := "", []any(nil)
 		switch e := expr.(type) {
 		case clause.Eq:
-			if required = append(required, e); isSQL(e.Value) {
+			required = append(required, e)
+			if isSQL(e.Value) {
 				return nil, false
 			}
 			continue
 		case clause.IN:
-			if required = append(required, e); slices.ContainsFunc(e.Values, isSQL) {
+			required = append(required, e)
+			if slices.ContainsFunc(e.Values, isSQL) {
 				return nil, false
 			}
 			continue
@@ -131,7 +134,8 @@ func (p *Plan) pinnedKeys(required []clause.Expression) []Row {
 				narrowed = append(narrowed, overlay(row, pin))
 			}
 		}
-		if rows = narrowed; rows[0].has(m.named) {
+		rows = narrowed
+		if rows[0].has(m.named) {
 			return rows
 		}
 	}

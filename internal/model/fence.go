@@ -14,7 +14,7 @@ import (
 
 // Fence has an upsert fail on any stored row but those with the names of the given or the new
 // rows. The result undoes the change.
-func (p *Plan) Fence(e engine.UpsertFencer, stored []Row) (undo func()) {
+func (p *Plan) Fence(e engine.Engine, stored []Row) (undo func()) {
 	m, stmt := p.model, p.stmt
 	var held clause.Expression
 	if p.trusted && slices.ContainsFunc(m.named, func(i int) bool { return !m.fields[i].integer }) {
@@ -32,7 +32,7 @@ func (p *Plan) Fence(e engine.UpsertFencer, stored []Row) (undo func()) {
 	return gormx.OnClause(stmt, "ON CONFLICT", func(c clause.Clause) clause.Clause {
 		// GORM turns an UpdateAll with nothing to update into DO NOTHING.
 		if upsert, ok := c.Expression.(clause.OnConflict); ok && len(upsert.DoUpdates) > 0 {
-			c.Expression, p.fenced = e.FenceUpsert(upsert, m.qualified(0), held), true
+			c.Expression, p.fenced = e.Upserts().FenceUpsert(upsert, m.qualified(0), held), true
 		}
 		return c
 	})

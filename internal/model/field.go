@@ -26,7 +26,7 @@ type field struct {
 	// trusted: an integer or UUID key has one spelling, so a statement's own value
 	// names the stored row.
 	trusted bool
-	// asText is set once its column is known to need that; see engine.TextReader.
+	// asText is set once its column is known to need that; see engine.RowReader.
 	asText *atomic.Pointer[string]
 }
 
@@ -140,7 +140,8 @@ func (f field) convert(given any) (any, error) {
 	case bool, time.Time:
 		return nil, errors.ErrUnsupported
 	case float64: // as JSON has integers
-		if sent = int64(v); float64(int64(v)) != v {
+		sent = int64(v)
+		if float64(int64(v)) != v {
 			return nil, errors.ErrUnsupported
 		}
 	}

@@ -95,7 +95,8 @@ func (l *Lookup) clausesFor(stmt *gorm.Statement, kind Kind) []string {
 		if mergesRows.MatchString(list) && !selectWord.MatchString(list) { // the limit counts results, and not rows
 			return []string{"WHERE"}
 		}
-		if l.inexact = strings.Contains(list, "(") || mergesRows.MatchString(list); mayReferToSelectList(stmt.Clauses["ORDER BY"].Expression) {
+		l.inexact = strings.Contains(list, "(") || mergesRows.MatchString(list)
+		if mayReferToSelectList(stmt.Clauses["ORDER BY"].Expression) {
 			return []string{"SELECT", "WHERE", "ORDER BY", "LIMIT"}
 		}
 	}

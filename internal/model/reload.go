@@ -43,7 +43,8 @@ func (m *Model) PlanReload(stmt *gorm.Statement, record any) (*Reload, error) {
 		}
 	}
 	r.byKey = []keyedRows{{m.keys, r.keys}}
-	if r.trusted = m.namesAreTrusted(); r.trusted {
+	r.trusted = m.namesAreTrusted()
+	if r.trusted {
 		r.Presumed = r.keys
 	} else if !slices.ContainsFunc(r.passed, func(row Row) bool { return !row.has(m.named) }) {
 		r.Presumed = r.passed
@@ -77,7 +78,8 @@ func (r *Reload) Into(e engine.Engine, db *gorm.DB, stored []Row) error {
 			}
 		}
 		row, isLocked := locked[key]
-		if fresh[n] = found[key]; !fresh[n].IsValid() || (!isLocked && !r.trusted) {
+		fresh[n] = found[key]
+		if !fresh[n].IsValid() || (!isLocked && !r.trusted) {
 			return gorm.ErrRecordNotFound
 		}
 		for _, i := range m.named {
@@ -123,7 +125,8 @@ func (m *Model) find(e engine.Engine, db *gorm.DB, keys []Row, sliceType reflect
 		matching := m.match(e, stmt, stmt.Table, keyedRows{m.keys, rows})
 		undo := gormx.OnWhere(stmt, true, func(where clause.Clause) clause.Clause { return Narrow(where, matching, true) })
 		err := query.Find(records.Interface()).Error
-		if undo(); err != nil {
+		undo()
+		if err != nil {
 			return all, err
 		}
 		all = reflect.AppendSlice(all, records.Elem())

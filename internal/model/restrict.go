@@ -132,7 +132,8 @@ func (all AllOf) Build(builder clause.Builder) {
 // Narrow returns a WHERE clause that also requires condition. The statement's own conditions come
 // last, as they may end in a comment, and stay as the dialect would build them.
 func Narrow(where clause.Clause, condition clause.Expression, brackets bool) clause.Clause {
-	if where.Name = "WHERE"; where.Expression == nil {
+	where.Name = "WHERE"
+	if where.Expression == nil {
 		where.Expression = clause.Where{Exprs: []clause.Expression{condition}}
 		return where
 	}

@@ -73,7 +73,8 @@ type scanner struct {
 // complete selects the fields, then the fingerprints of the named ones, and then the count.
 func (s *scanner) complete(q query, results int) engine.Query {
 	m := s.model
-	if s.fields = m.named; s.perRow {
+	s.fields = m.named
+	if s.perRow {
 		s.fields = m.all()
 	}
 	s.grouped = !s.perRow && q.selected == ""
@@ -89,7 +90,8 @@ func (s *scanner) complete(q query, results int) engine.Query {
 		values = append(values, fmt.Sprintf(s.asText[len(values)], column))
 		if slices.Contains(m.named, i) {
 			fingerprint := s.engine.Fingerprint(column, f.integer)
-			if prints = append(prints, fingerprint); !f.integer { // the collation may equate two values
+			prints = append(prints, fingerprint)
+			if !f.integer { // the collation may equate two values
 				groups = append(groups, fingerprint)
 			}
 		}
@@ -122,7 +124,8 @@ func (s *scanner) complete(q query, results int) engine.Query {
 func alias(n int) string { return "applock_" + strconv.Itoa(n) }
 
 func (s *scanner) scan(rows *sql.Rows) error {
-	if s.results++; s.results == 1 {
+	s.results++
+	if s.results == 1 {
 		types, err := rows.ColumnTypes()
 		if err != nil {
 			return err
@@ -164,13 +167,9 @@ func (s *scanner) scan(rows *sql.Rows) error {
 
 // checkTypes has the query sent again if a column must be read as text.
 func (s *scanner) checkTypes(types []*sql.ColumnType) (err error) {
-	reader, ok := s.engine.(engine.TextReader)
-	if !ok {
-		return nil
-	}
 	for n := 0; n < len(s.fields) && n < len(types); n++ {
 		f := s.model.fields[s.fields[n]]
-		if format := reader.AsText(types[n].DatabaseTypeName()); format != "" && format != s.asText[n] && f.IndirectFieldType.Kind() != reflect.Slice {
+		if format := s.engine.AsText(types[n].DatabaseTypeName()); format != "" && format != s.asText[n] && f.IndirectFieldType.Kind() != reflect.Slice {
 			f.asText.Store(&format)
 			err = errReadAgain
 		}
@@ -195,7 +194,8 @@ func (s *scanner) row(rows *sql.Rows) (row Row, count int64, err error) {
 	for n := 0; n < len(s.fields) && err == nil; n++ {
 		i := s.fields[n]
 		row[i], err = m.fields[i].value(dest[s.skipped+n])
-		if row[i].fingerprint = nullFingerprint; prints[i].Valid {
+		row[i].fingerprint = nullFingerprint
+		if prints[i].Valid {
 			row[i].fingerprint = prints[i].String + ":"
 		}
 	}

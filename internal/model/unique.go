@@ -27,7 +27,8 @@ func (p *Plan) trackConflictKeys(upsert clause.OnConflict) (target []int, unique
 		for _, f := range fields {
 			key = append(key, m.track(f))
 		}
-		if slices.Sort(key); slices.Equal(key, m.keys) {
+		slices.Sort(key)
+		if slices.Equal(key, m.keys) {
 			return nil
 		}
 		return key

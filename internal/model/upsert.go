@@ -30,7 +30,8 @@ func (p *Plan) planUpsert(upsert clause.OnConflict, target []int, unique [][]int
 	case p.otherKey || (len(upsert.Columns) == 0 && len(p.Presumed) < len(p.inserted)):
 		p.LookUpByEveryKey()
 	}
-	if p.trusted = m.namesAreTrusted(); !p.OnPrimaryKeyOnly() {
+	p.trusted = m.namesAreTrusted()
+	if !p.OnPrimaryKeyOnly() {
 		p.Presumed, p.trusted = nil, false
 	}
 	return p.planConflictUpdate(upsert, sent)

@@ -222,7 +222,8 @@ func (t *Ticket) leave(from int) {
 		l.move(e, outside)
 		e.line = nil
 		l.admit()
-		if l.entries--; l.entries == 0 {
+		l.entries--
+		if l.entries == 0 {
 			delete(t.queue.lines, l.key)
 		}
 	}

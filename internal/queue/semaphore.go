@@ -84,7 +84,8 @@ func (w *SlotWaiter) Pause(ctx context.Context, interval, wait time.Duration) bo
 func (w *SlotWaiter) setPaused(paused bool) {
 	w.queue.mu.Lock()
 	defer w.queue.mu.Unlock()
-	if w.paused = paused; !paused {
+	w.paused = paused
+	if !paused {
 		w.freed = w.semaphore.freed // before it asks, so that it misses no release
 	}
 }
@@ -96,7 +97,8 @@ func (w *SlotWaiter) Leave() {
 	}
 	w.queue.mu.Lock()
 	defer w.queue.mu.Unlock()
-	if delete(w.semaphore.waiters, w); len(w.semaphore.waiters) == 0 {
+	delete(w.semaphore.waiters, w)
+	if len(w.semaphore.waiters) == 0 {
 		delete(w.queue.semaphores, w.key)
 	}
 }

@@ -12,6 +12,7 @@ import (
 
 	"github.com/gorm-applock/applock/internal/acquire"
 	"github.com/gorm-applock/applock/internal/engine"
+	"github.com/gorm-applock/applock/internal/gormx"
 	"github.com/gorm-applock/applock/internal/lock"
 )
 
@@ -116,7 +117,7 @@ func (c *conn) silence(start time.Time) time.Duration {
 // queue behind it.
 func (c *conn) stalled() bool {
 	since := c.busySince.Load()
-	return since != nil && c.silence(*since) > acquire.CleanupTimeout
+	return since != nil && c.silence(*since) > lock.CleanupTimeout
 }
 
 // untilSilent returns a context, with the values of parent, that ends after a silence of limit.
@@ -206,12 +207,12 @@ func (c *conn) leave(a *acquire.Attempt) {
 		return
 	}
 	defer c.fail(errInDoubt) // unless it was pooled
-	ctx, cancel := acquire.CleanupContext(a.Ctx)
+	ctx, cancel := lock.CleanupContext(a.Ctx)
 	defer cancel()
 	defer context.AfterFunc(ctx, func() { c.fail(errNoAnswer) })()
 	_ = c.inTurn(ctx, func(ctx context.Context) error {
-		if keeper, ok := c.server.(engine.SessionKeeper); ok && c.limitsFor > 0 {
-			if err := keeper.EndSession(ctx, c.on(a)); err != nil {
+		if c.limitsFor > 0 {
+			if err := c.server.EndSession(ctx, c.on(a)); err != nil {
 				return err
 			}
 		}
@@ -224,7 +225,7 @@ func (c *conn) awaitClose() {
 	if c.ctx.Err() != nil {
 		select {
 		case <-c.closed:
-		case <-time.After(acquire.CleanupTimeout): // the driver still has it
+		case <-time.After(lock.CleanupTimeout): // the driver still has it
 		}
 	}
 }
@@ -248,7 +249,7 @@ func (c *conn) end(cause error, condition func() bool) {
 	go func() { // a driver may take its time over a cancelled statement
 		defer close(c.closed)
 		if c.sql != nil && cause != nil {
-			acquire.Discard(c.sql)
+			gormx.Discard(c.sql)
 		} else if c.sql != nil {
 			_ = c.sql.Close()
 		}

@@ -10,7 +10,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/gorm-applock/applock"
-	"github.com/gorm-applock/applock/internal/acquire"
+	"github.com/gorm-applock/applock/internal/lock"
 	"github.com/gorm-applock/applock/internal/testdb"
 )
 
@@ -46,7 +46,7 @@ func TestReleaseWaitsItsTurnWhileTheServerAnswers(t *testing.T) {
 		for i := range handles {
 			handles[i] = w.lock(w.db, applock.Name("shard", i))
 		}
-		w.proxy.SetLatency(acquire.CleanupTimeout / 25)
+		w.proxy.SetLatency(lock.CleanupTimeout / 25)
 		var all sync.WaitGroup
 		for _, h := range handles {
 			all.Go(func() { assert.NoError(w, h.Release()) })

@@ -57,7 +57,8 @@ func (f Fence) Confirm(a *acquire.Attempt, stillHas func(companion lock.Key) err
 		} else if fenced || missing != nil {
 			continue // a loss of any other matters more
 		}
-		if missing = stillHas(h.lock.Companion()); missing == nil && a.Pool != h.conn.Pool {
+		missing = stillHas(h.lock.Companion())
+		if missing == nil && a.Pool != h.conn.Pool {
 			missing = errOtherDatabase
 		} else if missing == nil {
 			h.conn.fail(errPoolMoved)

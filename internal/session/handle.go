@@ -101,7 +101,7 @@ func (h *Handle) unlock() {
 	h.released.Store(true)
 	h.cancel(nil)
 	defer c.leave(h.attempt)
-	ctx, cancel := c.untilSilent(h.attempt.Ctx, acquire.CleanupTimeout)
+	ctx, cancel := c.untilSilent(h.attempt.Ctx, lock.CleanupTimeout)
 	defer cancel()
 	inTime, err := c.exchange(ctx, h.attempt, func(ctx context.Context) error {
 		defer c.detach(h)

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/gorm-applock/applock/internal/acquire"
+	"github.com/gorm-applock/applock/internal/lock"
 )
 
 var errHeartbeatLate = errors.New("the heartbeat got no answer in time")
@@ -89,7 +90,7 @@ func (c *conn) endLate(start time.Time) (next time.Duration) {
 	limit := func(heartbeat time.Duration) time.Duration { return heartbeat - heartbeat/10 }
 	c.end(errHeartbeatLate, func() bool {
 		silence, late := c.silence(start), false
-		next = min(limit(c.interval), acquire.CleanupTimeout)
+		next = min(limit(c.interval), lock.CleanupTimeout)
 		for h := range c.handles {
 			if h.released.Load() || h.Lost() != nil {
 				continue // a release has its own limit
@@ -100,7 +101,7 @@ func (c *conn) endLate(start time.Time) (next time.Duration) {
 				late = true
 			}
 		}
-		return (late || silence >= acquire.CleanupTimeout) && c.allLost()
+		return (late || silence >= lock.CleanupTimeout) && c.allLost()
 	})
 	return next
 }

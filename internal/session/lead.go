@@ -3,7 +3,6 @@ package session
 import (
 	"context"
 	"errors"
-	"math/rand/v2"
 	"strings"
 	"time"
 
@@ -12,40 +11,35 @@ import (
 	"github.com/gorm-applock/applock/internal/lock"
 )
 
-const (
-	firstBackoff = 50 * time.Millisecond
-	maxBackoff   = time.Second
-	// candidateStep is how long a candidate waits at the server before it asks anew, and so how
-	// soon it notices a connection that has gone silent.
-	candidateStep = 5 * time.Second
-)
+// candidateStep is how long a candidate waits at the server before it asks anew, and so how soon it
+// notices a connection that has gone silent.
+const candidateStep = 5 * time.Second
 
-// Lead is Run again and again, until fn returns without a loss or the context ends.
+var leadBackoff = acquire.Backoff{First: 50 * time.Millisecond, Limit: time.Second}
+
+// Lead is Run again and again, until fn returns without a loss or the context ends. The attempt's
+// timeout must be Forever.
 func (l *Locker) Lead(a *acquire.Attempt, fn func(ctx context.Context) error) error {
-	a.Timeout, a.Retries = lock.Forever, 0
-	backoff := firstBackoff
-	for n := 1; ; n++ {
-		h, err := l.lock(a, settings{scoped: true, stepTimeout: candidateStep})
+	for n, failures := 1, 1; ; n, failures = n+1, failures+1 {
+		h, _, err := l.lock(a, settings{scoped: true, stepTimeout: candidateStep})
 		if err == nil {
-			if err = h.run(fn); h.Lost() == nil {
+			err = h.run(fn)
+			if h.Lost() == nil {
 				return err
 			}
-			backoff = firstBackoff
+			failures = 1
 		} else if isPermanent(err) {
 			return err
 		}
 		if a.Ctx.Err() == nil {
 			a.Emit(acquire.Event{Kind: acquire.EventRetry, Attempt: n, Err: err})
 		}
-		select {
-		case <-time.After(backoff/2 + rand.N(backoff/2)):
-			backoff = min(2*backoff, maxBackoff)
-		case <-a.Ctx.Done():
-			if errors.Is(err, lock.ErrCanceled) && errors.Is(err, a.Ctx.Err()) {
-				return err
-			}
-			return lock.Wrap(lock.Canceled(a.Ctx), err)
+		if acquire.Sleep(a.Ctx, leadBackoff.Delay(failures)) {
+			continue
+		} else if errors.Is(err, lock.ErrCanceled) && errors.Is(err, a.Ctx.Err()) {
+			return err
 		}
+		return lock.Wrap(lock.Canceled(a.Ctx), err)
 	}
 }
 

@@ -9,7 +9,6 @@ import (
 	"time"
 
 	"github.com/gorm-applock/applock/internal/acquire"
-	"github.com/gorm-applock/applock/internal/engine"
 	"github.com/gorm-applock/applock/internal/lock"
 )
 
@@ -20,22 +19,22 @@ type Locker struct {
 
 // Check refuses a route that cannot hold session locks.
 func Check(r acquire.Route) error {
-	if !engine.Is[engine.Fencer](r.Engine) || r.DB == nil {
-		return ErrUnsupported
+	if r.DB == nil {
+		return fmt.Errorf("%w: session locks need a *sql.DB, which another plugin hides", lock.ErrUnsupported)
 	}
-	return nil
+	_, err := r.Engine.Sessions()
+	return err
 }
-
-// ErrUnsupported is the error where there are no session locks.
-var ErrUnsupported = fmt.Errorf("%w: session locks need a *sql.DB on SQL Server, PostgreSQL or MySQL", lock.ErrUnsupported)
 
 // Lock takes the attempt's one lock, on a route that passed Check. The handle outlasts the
 // attempt's context.
-func (l *Locker) Lock(a *acquire.Attempt) (*Handle, error) { return l.lock(a, settings{}) }
+func (l *Locker) Lock(a *acquire.Attempt) (*Handle, acquire.Result, error) {
+	return l.lock(a, settings{})
+}
 
 // Run calls fn while it holds the attempt's one lock, on a route that passed Check.
 func (l *Locker) Run(a *acquire.Attempt, fn func(ctx context.Context) error) error {
-	h, err := l.lock(a, settings{scoped: true})
+	h, _, err := l.lock(a, settings{scoped: true})
 	if err != nil {
 		return err
 	}
@@ -51,15 +50,16 @@ type settings struct {
 	stepTimeout time.Duration
 }
 
-func (l *Locker) lock(a *acquire.Attempt, s settings) (h *Handle, err error) {
+func (l *Locker) lock(a *acquire.Attempt, s settings) (h *Handle, last acquire.Result, err error) {
 	known, ok := l.pools.Load(a.Pool)
 	if !ok {
-		known, _ = l.pools.LoadOrStore(a.Pool, &pool{Pool: a.Pool, server: a.Engine.(engine.Fencer), opening: make(chan struct{}, 1)})
+		server, _ := a.Engine.Sessions() // which Check has seen
+		known, _ = l.pools.LoadOrStore(a.Pool, &pool{Pool: a.Pool, server: server, opening: make(chan struct{}, 1)})
 	}
-	err = a.Retry(func(a *acquire.Attempt) (err error) {
+	err = a.Retry(func(a *acquire.Attempt) (final bool, err error) {
 		r := &request{settings: s, pool: known.(*pool), attempt: a, holder: acquire.NewHolder(a, func() bool { return true })}
-		h, err = r.admit()
-		return err
+		h, last, err = r.admit()
+		return a.Try && last.Busy, err
 	})
-	return h, err
+	return h, last, err
 }

@@ -22,7 +22,7 @@ const (
 // pool is the connections that session locks have taken from one *sql.DB.
 type pool struct {
 	*acquire.Pool
-	server engine.Fencer
+	server engine.Sessions
 	// opening has room for the one request that gets a connection to share.
 	opening chan struct{}
 	polling atomic.Int64
@@ -45,7 +45,8 @@ func (p *pool) connection(a *acquire.Attempt, locks []lock.Lock) (c *conn, opene
 	if p.quota() == 0 {
 		return nil, false, fmt.Errorf("%w: a session lock would take the pool's only connection; call SetMaxOpenConns with 2 or more", lock.ErrUnsupported)
 	}
-	if c = p.join(locks); c != nil {
+	c = p.join(locks)
+	if c != nil {
 		return c, false, nil
 	}
 	ctx, cancel := a.PoolContext()
@@ -56,10 +57,12 @@ func (p *pool) connection(a *acquire.Attempt, locks []lock.Lock) (c *conn, opene
 	case <-ctx.Done():
 		return nil, false, a.Failure(ctx, acquire.StagePool, nil)
 	}
-	if c = p.join(locks); c != nil {
+	c = p.join(locks)
+	if c != nil {
 		return c, false, nil
 	}
-	if c = p.reserve(func(int) bool { return true }); c == nil {
+	c = p.reserve(func(int) bool { return true })
+	if c == nil {
 		return nil, false, nil
 	}
 	if err := c.connect(a); err != nil {
@@ -96,11 +99,11 @@ func (p *pool) join(locks []lock.Lock) (found *conn) {
 
 // compatible reports whether the server might grant both locks, which have one folded key.
 func (p *pool) compatible(a, b lock.Lock) bool {
-	return a.Key != b.Key || p.server.Effective(a.Mode).Compatible(p.server.Effective(b.Mode))
+	return a.Key != b.Key || p.Engine.Effective(a.Mode).Compatible(p.Engine.Effective(b.Mode))
 }
 
 func (p *pool) covers(held, wanted lock.Lock) bool {
-	return held.Key == wanted.Key && p.server.Effective(held.Mode).Covers(p.server.Effective(wanted.Mode))
+	return held.Key == wanted.Key && p.Engine.Effective(held.Mode).Covers(p.Engine.Effective(wanted.Mode))
 }
 
 // reserveForWait returns a conn that is not connected yet, or nil. Waits never use up the quota,

@@ -21,7 +21,7 @@ type request struct {
 	granted *Handle
 }
 
-func (r *request) admit() (*Handle, error) {
+func (r *request) admit() (*Handle, acquire.Result, error) {
 	a, done := r.attempt, false
 	defer func() {
 		if !done && r.granted != nil { // an observer panicked
@@ -30,12 +30,12 @@ func (r *request) admit() (*Handle, error) {
 			r.holder.End()
 		}
 	}()
-	if err := r.holder.Admit(a, r.ask, func(bool) {}); err != nil {
-		return nil, err
+	result, err := r.holder.Admit(a, r.ask, func(bool) {})
+	if err != nil {
+		return nil, result, err
 	}
-	a.Taken = []lock.Lock{r.granted.lock}
-	r.holder.Record(a)
-	r.holder.EmitHold(a)
+	r.holder.Add(a, []lock.Lock{r.granted.lock})
+	r.holder.EmitHold(a, result)
 	if !r.scoped {
 		h := r.granted
 		context.AfterFunc(h.ctx, func() {
@@ -46,16 +46,15 @@ func (r *request) admit() (*Handle, error) {
 		})
 	}
 	done = true
-	return r.granted, nil
+	return r.granted, result, nil
 }
 
-// step returns a copy of the attempt for one exchange with the server.
+// step returns the attempt for one exchange with the server.
 func (r *request) step() *acquire.Attempt {
-	step := *r.attempt
-	if r.stepTimeout > 0 {
-		step.Budget = acquire.NewBudget(step.Ctx, r.stepTimeout)
+	if r.stepTimeout == 0 {
+		return r.attempt
 	}
-	return &step
+	return r.attempt.Within(acquire.NewBudget(r.attempt.Ctx, r.stepTimeout))
 }
 
 // ask tries on a shared connection. Then it waits at the server on a connection of its own, or, if
@@ -97,12 +96,7 @@ func (r *request) pause(locks []lock.Lock) bool {
 	if left := r.attempt.Left(); left != lock.Forever {
 		interval = min(interval, left)
 	}
-	select {
-	case <-time.After(interval):
-		return true
-	case <-r.attempt.Ctx.Done():
-		return false
-	}
+	return acquire.Sleep(r.attempt.Ctx, interval)
 }
 
 // try asks without a wait, on a connection that others use too.
@@ -140,7 +134,8 @@ func (r *request) tryOn(c *conn, opened bool, a *acquire.Attempt, locks []lock.L
 	var h *Handle
 	var sent bool
 	inTime, err := c.exchange(ctx, a, func(detached context.Context) (err error) {
-		if sent = ctx.Err() == nil; sent {
+		sent = ctx.Err() == nil
+		if sent {
 			answer, h, err = c.take(detached, r, a, locks)
 		}
 		return err
@@ -206,7 +201,8 @@ func (r *request) askApart(c *conn, locks []lock.Lock, mayMove bool) (answer eng
 	}
 	ctx, cancel := a.ServerContext()
 	defer cancel()
-	if answer, err = c.ask(ctx, r, a, locks); err == nil && answer.Granted() {
+	answer, err = c.ask(ctx, r, a, locks)
+	if err == nil && answer.Granted() {
 		if !c.mayKeep(!mayMove) {
 			_, err = c.server.ReleaseSession(ctx, c.on(a), answer.Taken[0])
 		} else {

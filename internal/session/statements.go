@@ -53,7 +53,8 @@ func (c *conn) take(ctx context.Context, r *request, a *acquire.Attempt, candida
 			c.repair(ctx, err, others)
 		}
 	}()
-	if answer, err = c.ask(ctx, r, a, others); err == nil && answer.Granted() {
+	answer, err = c.ask(ctx, r, a, others)
+	if err == nil && answer.Granted() {
 		h, err = c.attach(r, a, answer.Taken[0])
 	}
 	return answer, h, err
@@ -85,7 +86,8 @@ func (c *conn) held(key lock.Key) *heldLock {
 func (c *conn) release(ctx context.Context, a *acquire.Attempt, key lock.Key) (err error) {
 	c.mu.Lock()
 	held := c.locks[folded(key)]
-	if held.handles--; held.handles == 0 {
+	held.handles--
+	if held.handles == 0 {
 		delete(c.locks, folded(key))
 	}
 	c.mu.Unlock()
@@ -107,7 +109,7 @@ func (c *conn) release(ctx context.Context, a *acquire.Attempt, key lock.Key) (e
 
 // check fails the connection unless the server confirms that it holds key.
 func (c *conn) check(ctx context.Context, a *acquire.Attempt, key lock.Key) error {
-	return c.verify(ctx, func() (bool, error) { return c.holds(ctx, c.on(a), key) })
+	return c.verify(ctx, func() (bool, error) { return c.server.CheckSession(ctx, c.on(a), key, c.limitsFor) })
 }
 
 // verify fails the connection unless holds, which it repeats after an error, reports true.
@@ -127,14 +129,6 @@ func (c *conn) verify(ctx context.Context, holds func() (bool, error)) error {
 	}
 }
 
-func (c *conn) holds(ctx context.Context, on engine.Conn, key lock.Key) (bool, error) {
-	if keeper, ok := c.server.(engine.SessionKeeper); ok {
-		return keeper.CheckSession(ctx, on, key, c.limitsFor)
-	}
-	mode, err := c.server.Held(ctx, on, engine.Session, key)
-	return mode != lock.NoLock, err
-}
-
 // untraced is for statements that must be sent even if GORM's logger has panicked.
 var untraced = &gorm.Config{Logger: logger.Discard}
 
@@ -144,10 +138,8 @@ var untraced = &gorm.Config{Logger: logger.Discard}
 func (c *conn) repair(ctx context.Context, cause error, drop []lock.Lock) bool {
 	on := engine.Conn{Pool: c.sql, Config: untraced, Shown: &c.shown}
 	reset := func() error {
-		if keeper, ok := c.server.(engine.SessionKeeper); ok {
-			if err := keeper.RestartSession(ctx, on, c.limitsFor); err != nil {
-				return err
-			}
+		if err := c.server.RestartSession(ctx, on, c.limitsFor); err != nil {
+			return err
 		}
 		for ; len(drop) > 0; drop = drop[1:] {
 			if _, err := c.server.ReleaseSession(ctx, on, drop[0]); err != nil {

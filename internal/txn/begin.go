@@ -4,6 +4,7 @@ import (
 	"context"
 	"database/sql"
 	"fmt"
+	"slices"
 
 	"gorm.io/gorm"
 
@@ -12,85 +13,96 @@ import (
 	"github.com/gorm-applock/applock/internal/engine"
 	"github.com/gorm-applock/applock/internal/gormx"
 	"github.com/gorm-applock/applock/internal/lock"
+	"github.com/gorm-applock/applock/internal/txstate"
 )
 
 // begin starts a transaction that holds the attempt's locks, or leaves nothing behind.
-func begin(a *acquire.Attempt) (*Transaction, error) {
-	t := &Transaction{Holder: acquire.NewHolder(a, func() bool { return true }), ctx: a.Ctx, config: a.Config, setIsolation: a.Isolation != sql.LevelDefault}
+func begin(a *acquire.Attempt) (Entered, error) {
+	t := &Transaction{Holder: acquire.NewHolder(a, func() bool { return true }), first: a}
 	granted := false
 	defer func() {
 		if !granted {
-			t.Rollback()
+			t.undoTry(false)
+			t.Holder.End()
 		}
 	}()
-	if err := t.Admit(a, func(locks []lock.Lock) (engine.Answer, error) { return t.try(a, locks) }, t.undoTry); err != nil {
-		return nil, err
+	result, err := t.Admit(a, func(locks []lock.Lock) (engine.Answer, error) { return t.try(a, locks) }, t.undoTry)
+	if err != nil {
+		return Entered{Result: result}, err
 	}
-	t.initial = a.Granted()
-	t.EmitHold(a)
+	t.initial = lock.Normalize(slices.Clone(result.Taken))
+	t.EmitHold(a, result)
 	granted = true
-	return t, nil
+	return Entered{t, result}, nil
 }
 
 // try takes a connection, and sends BEGIN and the locks.
-func (t *Transaction) try(a *acquire.Attempt, locks []lock.Lock) (begun engine.Answer, err error) {
-	beginner := a.Source
-	switch source := a.Source.(type) {
-	case *sql.DB:
-		if t.conn, err = a.Connect(); err != nil {
-			return begun, err
+func (t *Transaction) try(a *acquire.Attempt, locks []lock.Lock) (engine.Answer, error) {
+	conn, pinned := a.Source.(*sql.Conn)
+	if _, pooled := a.Source.(*sql.DB); pooled {
+		var err error
+		if conn, err = a.Connect(); err != nil {
+			return engine.Answer{}, err
 		}
-		beginner = t.conn
-	case *sql.Conn:
-		t.conn, t.borrowed = source, true
-	default:
-		if engine.Is[engine.LateReleaser](a.Engine) {
-			return begun, errUnseenEnd(source)
-		}
+	} else if !pinned && a.Traits.LocksOutlive {
+		return engine.Answer{}, errUnseenEnd(a.Source)
 	}
 	ctx, cancel := a.ServerContext()
 	defer cancel()
-	r := engine.Request{Locks: locks, Unused: t.conn != nil, Isolation: a.Isolation} // another plugin's wrapper may send more than BEGIN
-	if begun, err = t.sendBegin(ctx, a, beginner, &r.NoParameters); err != nil || !begun.Granted() {
+	begun, deferred, err := t.sendBegin(ctx, a, conn, pinned)
+	if err != nil || !begun.Granted() {
 		return begun, err
 	}
-	gormx.Attach(t.tx, t)
-	answer, err := t.send(ctx, a, r)
+	// Another plugin's wrapper may send more than BEGIN.
+	answer, err := t.send(ctx, a, engine.Request{Locks: locks, Unused: conn != nil, Isolation: a.Isolation, NoParameters: deferred})
 	if answer.Code == engine.Granted {
 		answer.Code = begun.Code // which may have waited
 	}
 	return answer, err
 }
 
-// sendBegin starts the transaction. database/sql rolls back as soon as BeginTx's context ends,
-// which would free the locks under fn, so that context follows ctx only until BEGIN is answered.
-// A connector may hold BEGIN back for the lock statement, and then sets deferred.
-func (t *Transaction) sendBegin(ctx context.Context, a *acquire.Attempt, beginner gorm.ConnPool, deferred *bool) (answer engine.Answer, err error) {
+// sendBegin starts the transaction on conn or, if that is nil, on another plugin's wrapper.
+// database/sql rolls back as soon as BeginTx's context ends, which would free the locks under fn, so
+// that context follows ctx only until BEGIN is answered. A connector may hold BEGIN back for the lock
+// statement; deferred says so.
+func (t *Transaction) sendBegin(ctx context.Context, a *acquire.Attempt, conn *sql.Conn, borrowed bool) (answer engine.Answer, deferred bool, err error) {
+	var tx gorm.Tx
+	defer func() { t.Record = txstate.Begun(tx, conn, borrowed, a.Isolation, t, a.Traits.Rules) }()
 	var txCtx context.Context
 	txCtx, t.interrupt = context.WithCancel(context.WithoutCancel(a.Ctx))
-	if len(a.Locks) > 0 && t.conn != nil { // another plugin's wrapper may prepare each statement, and keep it
-		txCtx = connector.DeferBegin(txCtx, deferred)
-	}
 	detach := context.AfterFunc(ctx, t.interrupt)
-	begin := func() (err error) {
-		t.tx, err = gormx.Begin(txCtx, beginner, &sql.TxOptions{Isolation: a.Isolation})
-		return err
-	}
-	if embedded, ok := a.Engine.(engine.Embedded); ok && t.conn != nil {
-		answer, err = embedded.Begin(ctx, a.On(t.conn), a.ServerWait(), begin)
+	opts := &sql.TxOptions{Isolation: a.Isolation}
+	if conn == nil { // the wrapper may prepare each statement, and keep it, so BEGIN is not deferred
+		tx, err = gormx.Begin(txCtx, a.Source, opts)
+		answer.Code = engine.Granted
 	} else {
-		answer, err = engine.Answer{Code: engine.Granted}, begin()
+		if len(a.Locks) > 0 {
+			txCtx = connector.DeferBegin(txCtx, &deferred)
+		}
+		answer, err = a.Engine.Begin(ctx, a.On(conn), a.ServerWait(), func() (err error) {
+			tx, err = gormx.Begin(txCtx, conn, opts)
+			return err
+		})
 	}
-	if !detach() || err != nil {
-		return answer, a.Failure(ctx, acquire.StageServer, err)
+	inTime := detach()
+	if !inTime || err != nil {
+		return answer, deferred, a.Failure(ctx, acquire.StageServer, err)
 	}
-	return answer, nil
+	return answer, deferred, nil
 }
 
-// undoTry gives back the connection of a try that was not granted.
+// undoTry gives back the connection of a try that was not granted, if there is one.
 func (t *Transaction) undoTry(inDoubt bool) {
-	t.releaseConn(t.sendRollback(), inDoubt)
-	t.tx = nil
+	r := t.Record
+	if r == nil {
+		return
+	}
+	t.Record = nil
+	defer t.interrupt()
+	if inDoubt {
+		r.MarkInDoubt()
+	}
+	r.Release(r.SendRollback())
 }
 
 func errUnseenEnd(source gorm.ConnPool) error {

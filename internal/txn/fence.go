@@ -6,7 +6,6 @@ import (
 	"fmt"
 
 	"github.com/gorm-applock/applock/internal/acquire"
-	"github.com/gorm-applock/applock/internal/engine"
 	"github.com/gorm-applock/applock/internal/gormx"
 	"github.com/gorm-applock/applock/internal/lock"
 	"github.com/gorm-applock/applock/internal/session"
@@ -20,28 +19,35 @@ func Fence(a *acquire.Attempt) error {
 	t, joinErr := Join(a)
 	locks, err := session.FenceOf(a.Ctx)
 	if err == nil {
-		if err = joinErr; err == nil {
-			// What the transaction reads does not depend on the companions' last holder.
-			a.Locks, a.AllowStale = locks.Companions(), true
-			err = t.Acquire(a)
-		}
-		stillHas := func(companion lock.Key) error {
-			if err != nil {
-				return err
-			}
-			mode, err := a.Engine.(engine.Server).Held(a.Ctx, t.Conn(a), engine.Transaction, companion)
-			if err == nil && mode == lock.NoLock {
-				err = errCompanionGone
-			}
-			return cmp.Or(lock.Canceled(a.Ctx), gormx.CheckTx(a.Joined), err)
-		}
-		// A loss explains any other failure: it ends the context, and a successor holds up the companion.
-		if unconfirmed := locks.Confirm(a, stillHas); err == nil || errors.Is(unconfirmed, lock.ErrLockLost) {
-			err = unconfirmed
-		}
+		err = t.fence(a, locks, joinErr)
 	}
 	if joinErr == nil && errors.Is(err, lock.ErrLockLost) {
 		t.Abort(err)
+	}
+	return err
+}
+
+// fence takes the companions, unless err says why the transaction cannot, and has the locks confirmed.
+func (t *Transaction) fence(a *acquire.Attempt, locks session.Fence, err error) error {
+	if err == nil {
+		r := a.Request
+		r.Locks, r.AllowStale = locks.Companions(), true // what the transaction reads does not depend on their last holder
+		_, err = t.Acquire(a.For(r))
+	}
+	stillHas := func(companion lock.Key) error {
+		if err != nil {
+			return err
+		}
+		mode, err := a.Engine.Held(a.Ctx, t.Conn(a), lock.Lock{Key: companion, Mode: lock.Shared})
+		if err == nil && mode == lock.NoLock {
+			err = errCompanionGone
+		}
+		return cmp.Or(lock.Canceled(a.Ctx), gormx.CheckTx(a.Joined), err)
+	}
+	// A loss explains any other failure: it ends the context, and the next holder may have locked the companion.
+	unconfirmed := locks.Confirm(a, stillHas)
+	if err == nil || errors.Is(unconfirmed, lock.ErrLockLost) {
+		return unconfirmed
 	}
 	return err
 }

@@ -1,73 +1,64 @@
 package txn
 
 import (
-	"database/sql"
+	"cmp"
 	"errors"
 	"time"
 
+	"gorm.io/gorm"
+
 	"github.com/gorm-applock/applock/internal/acquire"
-	"github.com/gorm-applock/applock/internal/connector"
 	"github.com/gorm-applock/applock/internal/engine"
+	"github.com/gorm-applock/applock/internal/engine/dialect"
 	"github.com/gorm-applock/applock/internal/gormx"
-	"github.com/gorm-applock/applock/internal/lock"
+	"github.com/gorm-applock/applock/internal/txstate"
 )
 
-// Join returns the record of the caller's transaction, and makes one if it has none.
+var errEarlierUnseen = errors.New("an earlier statement failed")
+
+// Join returns the caller's transaction, which is the plugin's to lock in from then on.
 func Join(a *acquire.Attempt) (*Transaction, error) {
-	tx := a.Joined
-	if guard := gormx.GuardOf(tx); guard != nil {
-		if err := guard.Verify(); err != nil {
-			return nil, err
-		} else if t, ok := guard.(*Transaction); ok {
-			return t, gormx.CheckTx(tx)
-		}
-	}
-	watched, isWatched := tx.(*watchedTx)
-	seen := connector.TxOf(a.DB, tx)
-	releasesLate := engine.Is[engine.LateReleaser](a.Engine)
-	if err := gormx.CheckTx(tx); err != nil {
+	ref := txstate.Use(a.Config, a.Joined)
+	defer ref.Done()
+	if t, joined := ref.Holder().(*Transaction); joined {
+		return t, cmp.Or(t.Verify(), gormx.CheckTx(a.Joined))
+	} else if err := gormx.CheckTx(a.Joined); err != nil {
 		return nil, err
-	} else if releasesLate && !isWatched && seen == nil {
-		return nil, errUnseenEnd(tx)
+	} else if a.Traits.LocksOutlive && !ref.Watched() {
+		return nil, errUnseenEnd(a.Joined)
 	}
 
-	t := &Transaction{Holder: acquire.NewHolder(a, func() bool { return gormx.CheckTx(tx) == nil }), ctx: a.Ctx, tx: tx, config: a.Config}
-	if isWatched {
-		t.conn = watched.conn
-	}
-	t.acquiring.Lock() // or another goroutine that finds t could lock before its end is watched
-	first := gormx.Attach(tx, t) == t
-	tooLate := first && seen != nil && !seen.OnEnd(t.endThroughConnector)
-	t.acquiring.Unlock()
-	switch {
-	case !first:
+	t := &Transaction{Holder: acquire.NewHolder(a, func() bool { return gormx.CheckTx(a.Joined) == nil }), Record: ref.Record, first: a}
+	holder, err := ref.Hold(t, a.Traits.Rules)
+	if err != nil {
+		t.End()
+		return nil, err
+	} else if holder != t { // another goroutine was first
 		t.End()
 		return Join(a)
-	case tooLate, isWatched && watched.ending.Load():
-		t.End()
-		gormx.Detach(tx)
-		return nil, lock.Wrap(lock.ErrNoTransaction, sql.ErrTxDone)
-	case isWatched:
-	case releasesLate:
-		t.NoteError(seen.Failures.Next(nil))
-	default:
-		if t.NoteError(errEarlierUnseen); seen == nil {
-			t.pollForEnd(time.Now())
-		}
+	}
+	if !a.Traits.LocksOutlive { // where they do, each failure has been seen
+		t.NoteError(errEarlierUnseen)
+	}
+	if !t.Watched() {
+		t.Poll(time.Now())
 	}
 	return t, t.Verify()
 }
 
-var errEarlierUnseen = errors.New("an earlier statement failed")
-
-// pollForEnd forgets a caller's transaction once it has ended. The server frees its
-// locks; nothing but the plugin's own records waits for this.
-func (t *Transaction) pollForEnd(since time.Time) {
-	time.AfterFunc(min(max(time.Since(since)/16, time.Millisecond), time.Second), func() {
-		if gormx.CheckTx(t.tx) == nil {
-			t.pollForEnd(since)
-		} else {
-			t.finish(nil)
-		}
+// RequireOpen asks the server whether db's transaction is still open, with or without the plugin. If
+// not, it makes every later statement and the commit fail.
+func RequireOpen(db *gorm.DB) error {
+	e, err := dialect.New(db)
+	if err != nil {
+		return err
+	}
+	ref := txstate.Use(db.Config, db.Statement.ConnPool)
+	if ref.Record == nil {
+		return nil
+	}
+	defer ref.Done()
+	return ref.RequireOpen(func(failure error) error {
+		return e.CheckOpen(db.Statement.Context, engine.Conn{Pool: ref.Raw(), Config: db.Config}, failure)
 	})
 }

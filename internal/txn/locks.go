@@ -10,23 +10,22 @@ import (
 	"github.com/gorm-applock/applock/internal/acquire"
 	"github.com/gorm-applock/applock/internal/engine"
 	"github.com/gorm-applock/applock/internal/lock"
+	"github.com/gorm-applock/applock/internal/txstate"
 )
 
 var errServerSilent = errors.New("applock: the server did not answer in time, so the transaction was rolled back")
 
 // Acquire takes the attempt's locks in a transaction that is already open.
-func (t *Transaction) Acquire(a *acquire.Attempt) error {
-	if err := t.Verify(); err != nil {
-		return err
-	}
+func (t *Transaction) Acquire(a *acquire.Attempt) (acquire.Result, error) {
+	a = a.By(t.Holder)
 	total, orderErr := t.Assess(a)
-	if err := a.CheckCount(total); err != nil {
-		return err
+	if err := cmp.Or(t.Verify(), a.CheckCount(total)); err != nil {
+		return acquire.Result{}, err
 	}
 	if orderErr != nil {
 		a.Emit(acquire.Event{Kind: acquire.EventOrder, Err: orderErr})
 		if a.Strict {
-			return orderErr
+			return acquire.Result{}, orderErr
 		}
 	}
 	return t.observed(a, func() (engine.Answer, error) {
@@ -44,31 +43,33 @@ func (t *Transaction) AcquireIfFree(a *acquire.Attempt) (engine.Answer, error) {
 	if err := cmp.Or(t.Verify(), a.CheckCount(total)); err != nil {
 		return engine.Answer{}, err
 	}
-	now := *a
-	now.Budget = acquire.NewBudget(a.Ctx, 0)
-	now.Semaphore = acquire.Semaphore{} // slot 1 is as good as any
-	answer, err := t.sendJoined(&now, nil)
+	r := a.Request
+	r.Timeout, r.Semaphore = 0, acquire.Semaphore{} // slot 1 is as good as any
+	answer, err := t.sendJoined(a.For(r).Restarted(), nil)
 	if err == nil && !answer.Granted() {
 		return answer, nil
 	}
-	return answer, t.observed(a, func() (engine.Answer, error) { return answer, err })
+	_, err = t.observed(a, func() (engine.Answer, error) { return answer, err })
+	return answer, err
 }
 
-func (t *Transaction) observed(a *acquire.Attempt, ask func() (engine.Answer, error)) error {
-	err := a.Observed(func() (bool, error) {
+func (t *Transaction) observed(a *acquire.Attempt, ask func() (engine.Answer, error)) (acquire.Result, error) {
+	result, err := a.Observed(func() (engine.Answer, error) {
 		answer, err := ask()
-		if err == nil && !answer.Granted() {
-			if err = a.Refusal(acquire.StageServer, answer); answer.Code == engine.Deadlock {
-				t.markRollbackOnly(err)
-				t.NoteError(err)
-			}
+		if err != nil || answer.Granted() {
+			return answer, err
 		}
-		return err == nil && answer.Code == engine.GrantedAfterWait, err
+		err = a.Refusal(acquire.StageServer, answer)
+		if answer.Code == engine.Deadlock {
+			t.MarkRollbackOnly(err)
+			t.NoteError(err)
+		}
+		return answer, err
 	})
 	if err == nil {
-		t.EmitHold(a)
+		t.EmitHold(a, result)
 	}
-	return err
+	return result, err
 }
 
 // sendJoined asks for the candidates or, if there are none, for those of the attempt's locks that
@@ -76,6 +77,7 @@ func (t *Transaction) observed(a *acquire.Attempt, ask func() (engine.Answer, er
 func (t *Transaction) sendJoined(a *acquire.Attempt, candidates []lock.Lock) (engine.Answer, error) {
 	t.acquiring.Lock() // or two goroutines would both take a name that is released once
 	defer t.acquiring.Unlock()
+	t.NoteWrite()
 	ctx, cancel := a.ServerContext()
 	defer cancel()
 	r := engine.Request{Locks: candidates, Joined: true}
@@ -93,7 +95,7 @@ func (t *Transaction) sendJoined(a *acquire.Attempt, candidates []lock.Lock) (en
 		if errors.Is(err, lock.ErrTimeout) { // which would promise that it can go on
 			err = a.Describe(acquire.StageServer, errServerSilent)
 		}
-		t.markInDoubt()
+		t.MarkInDoubt()
 		t.Abort(err)
 	}
 	return answer, err
@@ -113,32 +115,34 @@ func (t *Transaction) asTakenInitially(locks []lock.Lock) (taken []lock.Lock) {
 func (t *Transaction) send(ctx context.Context, a *acquire.Attempt, r engine.Request) (answer engine.Answer, err error) {
 	answer.Code = engine.Granted
 	// Where one lock stands for all, it is taken even before the names are known.
-	if len(r.Locks) > 0 || (len(a.Locks) == 0 && engine.Is[engine.Embedded](a.Engine)) {
+	if len(r.Locks) > 0 || (len(a.Locks) == 0 && a.Traits.OneLock) {
 		answered := false
 		defer func() {
 			if !answered { // the logger panicked, perhaps after the grant
-				t.markInDoubt()
+				t.MarkInDoubt()
 			}
 		}()
 		answer, err = t.Ask(ctx, a, t.Conn(a), r)
-		if answered = true; err != nil {
+		answered = true
+		if err != nil {
 			return answer, a.Failure(ctx, acquire.StageServer, err)
 		}
 	}
-	if answer.Granted() {
-		if a.Picks() {
-			a.Taken = answer.Taken
-		}
-		t.Record(a)
+	if !answer.Granted() {
+		return answer, nil
+	}
+	anyNew := t.Add(a, a.Taken(answer))
+	if anyNew && !a.AllowStale {
+		t.NoteNewLock()
 	}
 	return answer, nil
 }
 
 // Release undoes one Acquire of the attempt's lock.
 func Release(a *acquire.Attempt) error {
-	releaser, ok := a.Engine.(engine.EarlyReleaser)
-	if !ok {
-		return fmt.Errorf("%w: %s holds a lock until its transaction ends", lock.ErrUnsupported, a.Config.Name())
+	release, err := a.Engine.EarlyRelease()
+	if err != nil {
+		return err
 	}
 	t, err := Join(a)
 	if err != nil {
@@ -151,7 +155,7 @@ func Release(a *acquire.Attempt) error {
 	}
 	// A savepoint may have undone the Acquire of a protecting lock, so the server's count could be the last.
 	if !g.Protects {
-		if held, err := releaser.ReleaseEarly(a.Ctx, t.Conn(a), l); err != nil {
+		if held, err := release(a.Ctx, t.Conn(a), l); err != nil {
 			return err
 		} else if !held {
 			return fmt.Errorf("%w: %.200q", lock.ErrNotHeld, l.Name)
@@ -163,19 +167,16 @@ func Release(a *acquire.Attempt) error {
 
 // Held returns the mode in which the caller's transaction holds the attempt's lock.
 func Held(a *acquire.Attempt) (lock.Mode, error) {
-	if server, ok := a.Engine.(engine.Server); ok {
-		c, l := a.On(a.Joined), a.Locks[0]
-		if t := On(a.Joined); t != nil {
-			c, l = t.Conn(a), t.OwnSlot(a)
-		}
-		return server.Held(a.Ctx, c, engine.Transaction, l.Key)
+	t, granted := On(a.Joined), lock.Lock{Key: a.Locks[0].Key, Mode: lock.NoLock}
+	if t == nil {
+		return a.Engine.Held(a.Ctx, a.On(a.Joined), granted)
 	}
-	t, err := Join(a)
-	if err != nil {
+	if err := t.Verify(); errors.Is(err, txstate.ErrEndedByServer) {
 		return lock.NoLock, err
 	}
-	if g, held := t.Grant(a.Locks[0].Key); held {
-		return a.Engine.Effective(g.Mode), nil
+	granted.Key = t.OwnSlot(a).Key
+	if g, held := t.Grant(granted.Key); held {
+		granted.Mode = g.Mode
 	}
-	return lock.NoLock, nil
+	return a.Engine.Held(a.Ctx, t.Conn(a), granted)
 }

@@ -6,6 +6,7 @@ import (
 	"sync"
 
 	"github.com/gorm-applock/applock/internal/acquire"
+	"github.com/gorm-applock/applock/internal/lock"
 )
 
 // savepoints are those of the plugin that a transaction has open, outermost first. Each is named
@@ -16,33 +17,17 @@ type savepoints struct {
 	running []bool
 }
 
-// nested runs fn as a nested gorm.DB.Transaction would.
-func (t *Transaction) nested(a *acquire.Attempt, fn func() error) error {
-	if a.Config.DisableNestedTransaction {
-		return fn()
-	}
-	return t.Savepoint(a, fn)
-}
-
 // Savepoint undoes what fn did if it fails. Unlike GORM, it checks the savepoint's errors, rolls
 // back even when the context has ended, and releases the savepoint.
 func (t *Transaction) Savepoint(a *acquire.Attempt, fn func() error) (err error) {
 	depth, err := t.setSavepoint(a)
 	if err != nil {
-		return fmt.Errorf("applock: savepoint: %w", err)
+		return err
 	}
 	err = acquire.ErrPanicked
 	defer func() {
-		if err == nil {
-			return
-		}
-		undoErr := t.sendSavepoint(a, a.Engine.Savepoints().RollbackTo, depth)
-		if undoErr == nil {
-			undoErr = t.releaseSavepoint(a, depth)
-		}
-		if undoErr != nil {
-			// fn's writes must not reach the outer commit.
-			t.Abort(fmt.Errorf("%w, and the rollback to its savepoint failed: %w", err, undoErr))
+		if err != nil {
+			t.rollBackTo(a, depth, err)
 		}
 	}()
 	if err := fn(); err != nil {
@@ -54,15 +39,28 @@ func (t *Transaction) Savepoint(a *acquire.Attempt, fn func() error) (err error)
 	return nil
 }
 
+// rollBackTo undoes what failed with cause. That must not reach the outer commit, so if the savepoint
+// is no use it rolls back the whole transaction.
+func (t *Transaction) rollBackTo(a *acquire.Attempt, depth int, cause error) {
+	err := t.sendSavepoint(a, a.Engine.Savepoints().RollbackTo, depth)
+	if err == nil {
+		err = t.releaseSavepoint(a, depth)
+	}
+	if err != nil {
+		t.Abort(fmt.Errorf("%w, and the rollback to its savepoint failed: %w", cause, err))
+	}
+}
+
 func (t *Transaction) setSavepoint(a *acquire.Attempt) (depth int, err error) {
 	s := &t.savepoints
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	depth = len(s.running)
-	if err = t.sendSavepoint(a, a.Engine.Savepoints().Set, depth); err == nil {
-		s.running = append(s.running, true)
+	if err := t.sendSavepoint(a, a.Engine.Savepoints().Set, depth); err != nil {
+		return 0, fmt.Errorf("applock: savepoint: %w", err)
 	}
-	return depth, err
+	s.running = append(s.running, true)
+	return depth, nil
 }
 
 func (t *Transaction) releaseSavepoint(a *acquire.Attempt, depth int) error {
@@ -85,12 +83,12 @@ func (t *Transaction) releaseSavepoint(a *acquire.Attempt, depth int) error {
 }
 
 func (t *Transaction) sendSavepoint(a *acquire.Attempt, statement string, depth int) error {
-	ctx, cancel := acquire.CleanupContext(a.Ctx)
+	ctx, cancel := lock.CleanupContext(a.Ctx)
 	defer cancel()
 	statement += "applock_" + strconv.Itoa(depth+1)
-	_, err := t.Conn(a).Exec(ctx, statement)
-	if err == nil {
-		t.afterCommit.noteSQL(statement)
+	t.NoteWrite()
+	if _, err := t.Conn(a).Exec(ctx, statement); err != nil {
+		return err
 	}
-	return err
+	return t.NoteSavepoint(statement)
 }

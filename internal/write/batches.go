@@ -16,22 +16,24 @@ import (
 // InBatches walks db's rows in key order, and runs fn on each batch under its names. mode replaces
 // the templates' Exclusive. db must be the call's own copy.
 func InBatches(a *acquire.Attempt, db *gorm.DB, m *model.Model, dest any, size int, mode lock.Mode, fn func(tx *gorm.DB) error) error {
-	if err := takeScopes(a, db, db.Statement.Model); err != nil {
+	a, err := takeScopes(a, db, db.Statement.Model)
+	if err != nil {
 		return err
 	}
 	walk, err := m.NewWalk(a.Engine, db, dest, size)
 	for more := !db.DryRun; more && err == nil; {
-		more, err = nextBatch(*a, db, walk, mode, fn)
+		more, err = nextBatch(a, db, walk, mode, fn)
 	}
 	return err
 }
 
-func nextBatch(a acquire.Attempt, db *gorm.DB, walk *model.Walk, mode lock.Mode, fn func(tx *gorm.DB) error) (more bool, err error) {
+func nextBatch(a *acquire.Attempt, db *gorm.DB, walk *model.Walk, mode lock.Mode, fn func(tx *gorm.DB) error) (more bool, err error) {
 	lookup, ok, err := walk.Next()
 	if !ok || err != nil {
 		return false, err
 	}
-	defer a.LimitTransaction()()
+	a, cancel := a.Limited()
+	defer cancel()
 	keys := func() ([]model.Row, error) {
 		found, err := lookup.Run(a.Ctx, a.On(a.Source), engine.Plain, model.Limit{Names: a.MaxLocks})
 		return found.Rows, cmp.Or(lock.Canceled(a.Ctx), err)
@@ -40,8 +42,8 @@ func nextBatch(a acquire.Attempt, db *gorm.DB, walk *model.Walk, mode lock.Mode,
 	if len(batch) == 0 || err != nil {
 		return false, err
 	}
-	rows := reloadLocks(&a, walk.Plan(batch), mode)
-	err = txn.Run(&a, db.WithContext(a.Ctx), rows.enter, func(tx *gorm.DB) error {
+	rows := reloadLocks(a, walk.Plan(batch), mode)
+	_, err = txn.Run(a, db, rows.enter, func(tx *gorm.DB, _ []lock.Lock) error {
 		loaded := 0
 		err := rows.reloading(tx, func(db *gorm.DB) (err error) {
 			loaded, err = walk.Load(db, batch, rows.stored.Rows)

@@ -35,12 +35,13 @@ func (s *statement) sendConditional(db *gorm.DB, next gormx.Callback) {
 	var r *restriction
 	planned := false
 	undo := gormx.OnWhere(s.stmt, s.stmt.AllowGlobalUpdate, func(where clause.Clause) clause.Clause {
-		if planned = true; db.Error != nil {
+		planned = true
+		if db.Error != nil {
 			return where
 		}
 		var err error
 		r, where, err = s.restrict(db, where)
-		_ = db.AddError(s.refuse(db, err))
+		s.fail(db, err)
 		return where
 	})
 	func() {
@@ -74,7 +75,7 @@ func (s *statement) restrict(db *gorm.DB, where clause.Clause) (*restriction, cl
 		where.Expression = nil
 		return r, model.Narrow(where, r, false), nil
 	}
-	if engine.Is[engine.Embedded](l.Engine) { // nobody else writes
+	if l.Traits.OneLock { // nobody else writes
 		return nil, where, nil
 	}
 	r := &restriction{Expression: l.checked.Among(l.stored.Rows)}
@@ -92,7 +93,8 @@ func (s *statement) requireComplete(db *gorm.DB, next gormx.Callback, r *restric
 		if l.pinned {
 			purpose = engine.ForUpdate
 		}
-		if db.AddError(l.read(purpose)) != nil {
+		if err := l.read(purpose); err != nil {
+			_ = db.AddError(err)
 			return
 		}
 		if wrote {
@@ -108,8 +110,9 @@ func (s *statement) requireComplete(db *gorm.DB, next gormx.Callback, r *restric
 			s.abort(db, errRowMoved)
 			return
 		}
-		l.Budget = l.Resumed(s.spent)
-		if db.AddError(s.refuse(db, l.addMissing())) != nil {
+		l.resume(s.spent)
+		if _, err := l.add(true); err != nil {
+			s.fail(db, err)
 			return
 		}
 		again := gormx.Scratch(s.stmt)
@@ -125,7 +128,7 @@ func (s *statement) requireComplete(db *gorm.DB, next gormx.Callback, r *restric
 
 // abort fails a write that has been sent, and keeps a caller's transaction from committing it.
 func (s *statement) abort(db *gorm.DB, err error) {
-	_ = db.AddError(s.refuse(db, err))
+	s.fail(db, err)
 	if t := txn.On(s.stmt.ConnPool); t != nil {
 		t.Abort(err)
 	} else if tx, ok := s.stmt.ConnPool.(gorm.TxCommitter); ok {

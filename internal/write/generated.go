@@ -17,19 +17,19 @@ import (
 // else can know those before the commit. plan is nil if the create was not locked.
 func (l *Locker) noteGenerated(db *gorm.DB, d model.Declaration, keys model.NewKeys, plan *model.Plan) {
 	names := l.Models.GeneratedNames(keys, d)
-	a, err := l.NewAttempt(db)
+	a, err := l.attemptFor(db, nil)
 	if err != nil || a.Joined == nil || len(names) == 0 {
 		return
 	}
-	t, err := join(a)
+	t, err := txn.Join(a)
 	if err != nil { // the next lock reports it
 		return
 	}
 	// A create that meets a stored row returns that row's key as if it were new.
 	_, onConflict := db.Statement.Clauses["ON CONFLICT"]
 	onlyInserted := true
-	switch e, ok := a.Engine.(engine.UpsertFencer); {
-	case !onConflict || !ok || (plan != nil && plan.FencedByKey(keys)): // a MERGE goes by the primary key
+	switch e := a.Engine.Upserts(); {
+	case !onConflict || e == nil || (plan != nil && plan.FencedByKey(keys)): // a MERGE goes by the primary key
 	case !e.MeetsAnyUniqueKey():
 		onlyInserted = !model.IsUpsert(db.Statement) || keys.AreTheTarget()
 	default:

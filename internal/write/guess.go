@@ -9,6 +9,7 @@ import (
 
 	"github.com/gorm-applock/applock/internal/acquire"
 	"github.com/gorm-applock/applock/internal/engine"
+	"github.com/gorm-applock/applock/internal/gormx"
 	"github.com/gorm-applock/applock/internal/lock"
 	"github.com/gorm-applock/applock/internal/model"
 )
@@ -23,7 +24,8 @@ const (
 // guess finds the rows that the plan probably touches. It may be wrong, but must not keep the
 // transaction from reading what the previous holder commits.
 func (l *rowLocks) guess() error {
-	if l.stored = (model.Found{Rows: l.plan.Presumed}); !l.plan.NeedsRead() || l.canSkipLookup() {
+	l.stored = (model.Found{Rows: l.plan.Presumed})
+	if !l.plan.NeedsRead() || l.canSkipLookup() {
 		return nil
 	}
 	if err := lock.Canceled(l.Ctx); err != nil {
@@ -34,7 +36,7 @@ func (l *rowLocks) guess() error {
 		return err
 	}
 	found, err := l.peek(lookup)
-	harmless := l.Joined == nil || engine.Is[engine.SnapshotReader](l.Engine) || errors.Is(err, lock.ErrTooManyLocks)
+	harmless := l.Joined == nil || l.Traits.FirstReadFixesSnapshot || errors.Is(err, lock.ErrTooManyLocks)
 	switch {
 	case err == nil && len(found.Rows) > 0:
 		l.stored = found
@@ -54,7 +56,7 @@ func (l *rowLocks) guess() error {
 // guess cannot be undone, and costs a name taken out of order or after its row's lock.
 func (l *rowLocks) canSkipLookup() bool {
 	switch {
-	case l.Joined != nil && engine.Is[engine.Embedded](l.Engine):
+	case l.Joined != nil && l.Traits.OneLock:
 		return true // a read would keep the transaction from waiting for the write lock
 	case l.plan.Presumed == nil:
 		return false
@@ -74,9 +76,11 @@ func (l *rowLocks) peek(lookup model.Lookup) (found model.Found, err error) {
 	}
 	_, pooled := l.Source.(*sql.DB)
 	switch {
-	case l.t != nil && engine.Is[engine.SnapshotReader](l.Engine):
-		if !onSpareConnection(l.Attempt, run) {
-			// If the transaction has touched no table yet, the rollback drops the snapshot too.
+	case l.t != nil && l.Traits.FirstReadFixesSnapshot:
+		ranApart := onSpareConnection(l.Attempt, run)
+		if !ranApart {
+			// The rollback drops the snapshot too, but only if the transaction has touched no table yet.
+			l.t.NoteUndoneRead()
 			err = l.inSavepoint(true, run)
 		}
 	case l.t != nil:
@@ -91,7 +95,7 @@ func (l *rowLocks) peek(lookup model.Lookup) (found model.Found, err error) {
 }
 
 func (l *rowLocks) onPool(run func(context.Context, engine.Conn) error) error {
-	return acquire.RetryBadConn(l.DB, func() error {
+	return gormx.RetryBadConn(l.DB, func() error {
 		conn, err := l.Connect()
 		if err != nil {
 			return err
@@ -99,7 +103,8 @@ func (l *rowLocks) onPool(run func(context.Context, engine.Conn) error) error {
 		defer func() { _ = conn.Close() }()
 		ctx, cancel := l.ServerContext()
 		defer cancel()
-		if err = run(ctx, l.On(conn)); err != nil && ctx.Err() != nil {
+		err = run(ctx, l.On(conn))
+		if err != nil && ctx.Err() != nil {
 			return l.Failure(ctx, acquire.StageServer, err)
 		}
 		return l.explain(err)
@@ -127,26 +132,22 @@ func onSpareConnection(a *acquire.Attempt, run func(context.Context, engine.Conn
 // inSavepoint keeps a failure of run, or with undo all that it did, from the transaction. No other
 // goroutine's statement gets in between, as that would be undone too.
 func (l *rowLocks) inSavepoint(undo bool, run func(context.Context, engine.Conn) error) error {
-	c, statements := l.t.Conn(l.Attempt), l.Engine.Savepoints()
-	c.Shared.Lock()
-	defer c.Shared.Unlock()
-	c.Shared = nil
+	c, statements := l.On(l.t.Raw()), l.Engine.Savepoints()
 	send := func(statement string) (err error) {
 		if statement != "" {
 			_, err = c.Exec(l.Ctx, statement+"applock_lookup")
 		}
 		return err
 	}
-	if err := send(statements.Set); err != nil {
-		return err
-	}
-	err := run(l.Ctx, c)
-	var undoErr error
-	if err != nil || undo {
-		undoErr = send(statements.RollbackTo)
-	}
-	if err = errors.Join(err, cmp.Or(undoErr, send(statements.Release))); err != nil {
-		l.t.NoteError(err)
-	}
-	return err
+	return l.t.InTurn(func() error {
+		if err := send(statements.Set); err != nil {
+			return err
+		}
+		err := run(l.Ctx, c)
+		var undoErr error
+		if err != nil || undo {
+			undoErr = send(statements.RollbackTo)
+		}
+		return errors.Join(err, cmp.Or(undoErr, send(statements.Release)))
+	})
 }

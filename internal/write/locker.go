@@ -28,24 +28,20 @@ type Locker struct {
 	ReportAll  bool
 }
 
-// NewAttempt starts a request on db, with no names yet.
-func (l *Locker) NewAttempt(db *gorm.DB) (*acquire.Attempt, error) {
-	return txn.NewAttempt(&l.Pools, l.Defaults, db)
+// NewAttempt starts a request on db, which request makes from the options that apply there.
+func (l *Locker) NewAttempt(db *gorm.DB, request txn.MakeRequest) (*acquire.Attempt, error) {
+	return txn.NewAttempt(&l.Pools, l.Defaults, db, request)
 }
 
 // attemptFor is the request of a statement's scopes, and of more locks, which have no principal yet.
 func (l *Locker) attemptFor(db *gorm.DB, more []lock.Lock) (*acquire.Attempt, error) {
-	a, err := l.NewAttempt(db)
-	if err != nil {
-		return a, err
-	}
-	more = slices.Clone(more)
-	for i := range more {
-		more[i].Principal = a.Principal
-	}
-	a.Request, err = withScopes(a.Request, db.Statement, more)
-	a.Budget = acquire.NewBudget(a.Ctx, a.Timeout)
-	return a, err
+	return l.NewAttempt(db, func(options acquire.Options, route acquire.Route) (acquire.Request, error) {
+		more = slices.Clone(more)
+		for i := range more {
+			more[i].Principal = options.Principal
+		}
+		return withScopes(acquire.Request{Options: options}, route, db.Statement, more)
+	})
 }
 
 // SkipKey is the key of a context under which statements take no model locks.

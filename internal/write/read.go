@@ -89,7 +89,8 @@ func (l *Locker) lockRows(db *gorm.DB, m *model.Model, locking clause.Locking, w
 	if strings.Contains(how, "SHARE") {
 		rows.exclusiveAs = lock.Shared
 	}
-	if rows.t, err = join(a); errors.Is(err, lock.ErrUnsupported) {
+	rows.t, err = txn.Join(a)
+	if errors.Is(err, lock.ErrUnsupported) {
 		return where, nil
 	} else if err != nil {
 		return where, err
@@ -128,7 +129,8 @@ func (l *rowLocks) enterWithoutWaiting(stmt *gorm.Statement, where clause.Clause
 		var busy engine.Answer
 		// On PostgreSQL the savepoint gives back the row locks of a try whose names are busy.
 		err := l.t.Savepoint(l.Attempt, func() (err error) {
-			if busy, err = l.tryRows(); err == nil && !busy.Granted() {
+			busy, err = l.tryRows()
+			if err == nil && !busy.Granted() {
 				return errBusy
 			}
 			return err
@@ -142,7 +144,7 @@ func (l *rowLocks) enterWithoutWaiting(stmt *gorm.Statement, where clause.Clause
 			return where, l.Refusal(acquire.StageServer, busy)
 		}
 		var without clause.Expression
-		if !engine.Is[engine.Embedded](l.Engine) {
+		if !l.Traits.OneLock {
 			without = l.checked.Without(l.Locks[busy.At].Name, l.stored.Rows)
 		}
 		if without == nil {
@@ -155,7 +157,8 @@ func (l *rowLocks) enterWithoutWaiting(stmt *gorm.Statement, where clause.Clause
 
 // tryRows reads the rows with the statement's own row locks, and takes their names if they are free.
 func (l *rowLocks) tryRows() (answer engine.Answer, err error) {
-	if l.Request, _ = l.With(nil); engine.Is[engine.Embedded](l.Engine) { // its one lock comes before any read
+	_ = l.ask(nil)
+	if l.Traits.OneLock { // its one lock comes before any read
 		if answer, err := l.t.AcquireIfFree(l.Attempt); err != nil || !answer.Granted() {
 			return answer, err
 		}
@@ -168,7 +171,7 @@ func (l *rowLocks) tryRows() (answer engine.Answer, err error) {
 			return answer, err
 		}
 	}
-	if l.Request, err = l.With(l.names()); err != nil {
+	if err := l.ask(l.names()); err != nil {
 		return answer, err
 	}
 	return l.t.AcquireIfFree(l.Attempt)

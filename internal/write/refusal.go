@@ -16,10 +16,14 @@ import (
 // others hear of each refusal once.
 type refusals struct{ last error }
 
-func (r *refusals) listen(a *acquire.Attempt) {
-	if len(a.Observers) > 0 {
-		a.Observers = append(slices.Clip(a.Observers), r)
+// listen returns the attempt with r among its observers, if it has any.
+func (r *refusals) listen(a *acquire.Attempt) *acquire.Attempt {
+	if len(a.Observers) == 0 {
+		return a
 	}
+	request := a.Request
+	request.Observers = append(slices.Clip(a.Observers), r)
+	return a.For(request)
 }
 
 // Observe implements acquire.Observer.
@@ -38,13 +42,17 @@ func (s *statement) refuse(db *gorm.DB, err error) error {
 		err = fmt.Errorf("%w; narrow this %s of %s, or use LockInBatches or SkipModelLocks", err, s.kind, s.stmt.Schema.Name)
 	}
 	a, _ := s.locker.attemptFor(db, nil)
-	if len(a.Locks) == 0 { // observers rely on a request having a name
-		a.Locks = []lock.Lock{{Key: lock.Key{Name: s.describe()}}}
+	locks := a.Locks
+	if len(locks) == 0 { // observers rely on a request having a name
+		locks = []lock.Lock{{Key: lock.Key{Name: s.describe()}}}
 	}
-	a.Emit(acquire.Event{Kind: acquire.EventWait})
-	a.Emit(acquire.Event{Kind: acquire.EventResult, Err: err})
+	a.EmitFor(acquire.Event{Kind: acquire.EventWait, Locks: locks})
+	a.EmitFor(acquire.Event{Kind: acquire.EventResult, Locks: locks, Err: err})
 	return err
 }
+
+// fail gives the statement err, if that is not nil.
+func (s *statement) fail(db *gorm.DB, err error) { _ = db.AddError(s.refuse(db, err)) }
 
 // isRefusal reports whether the plugin does not accept a statement, however often it is tried.
 func isRefusal(err error) bool {

@@ -8,9 +8,8 @@ import (
 	"gorm.io/gorm/callbacks"
 	"gorm.io/gorm/clause"
 
-	"github.com/gorm-applock/applock/internal/engine"
-	"github.com/gorm-applock/applock/internal/gormx"
 	"github.com/gorm-applock/applock/internal/lock"
+	"github.com/gorm-applock/applock/internal/txstate"
 )
 
 // reloadKey is the setting of a query, and of its preloads, that must read what is current.
@@ -26,9 +25,8 @@ type reload struct {
 // reloading runs read on a handle whose queries reach the server.
 func (l *rowLocks) reloading(tx *gorm.DB, read func(*gorm.DB) error) error {
 	r := &reload{}
-	if snapshots, ok := l.Engine.(engine.SnapshotReader); ok && l.Joined != nil {
-		locking := snapshots.CurrentRead()
-		r.locking = &locking
+	if l.Traits.FirstReadFixesSnapshot && l.Joined != nil {
+		r.locking = &clause.Locking{Strength: clause.LockingStrengthShare}
 	}
 	err := read(tx.Set(reloadKey, r).Session(&gorm.Session{}))
 	if err == nil && r.cached.Load() {
@@ -48,16 +46,20 @@ func beforeReload(db *gorm.DB) {
 		if r.locking != nil {
 			db.Statement.AddClauseIfNotExists(*r.locking)
 		}
-		if _, inTransaction := db.Statement.ConnPool.(gorm.Tx); inTransaction {
-			gormx.Track(db.Statement)
+		if state := txstate.Of(db.Statement.ConnPool); state != nil {
+			state.Track(db.Statement)
 		}
 	}
 }
 
 // AfterRead sends a reload that a plugin has answered from its cache.
 func AfterRead(db *gorm.DB) {
-	tracked, ok := db.Statement.ConnPool.(*gormx.TrackedTx)
-	if !ok || reloadOf(db) == nil || db.DryRun || !tracked.Remove(db.Statement) || tracked.Queried.Load() {
+	tracked, ok := db.Statement.ConnPool.(*txstate.Tx)
+	if !ok || reloadOf(db) == nil || db.DryRun {
+		return
+	}
+	defer tracked.Remove(db.Statement)
+	if tracked.Queried.Load() {
 		return
 	}
 	if db.Error != nil { // some mark a hit with an error, which they clear later

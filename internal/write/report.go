@@ -13,6 +13,7 @@ import (
 	"github.com/gorm-applock/applock/internal/gormx"
 	"github.com/gorm-applock/applock/internal/lock"
 	"github.com/gorm-applock/applock/internal/model"
+	"github.com/gorm-applock/applock/internal/txn"
 )
 
 // report runs a write exactly as plain GORM does, and tells the observers what it would have locked
@@ -47,8 +48,7 @@ func (l *Locker) report(db *gorm.DB, kind model.Kind, d model.Declaration, next 
 		})()
 	}
 	next(db)
-	a.Locks = names
-	a.Emit(acquire.Event{Kind: acquire.EventReport, Err: err})
+	a.EmitFor(acquire.Event{Kind: acquire.EventReport, Locks: names, Err: err})
 	return err != nil || rows.stored.Count > 0
 }
 
@@ -56,8 +56,10 @@ func (l *Locker) report(db *gorm.DB, kind model.Kind, d model.Declaration, next 
 // for the transaction. wouldBegin says that under locks the plugin would have begun that itself.
 func (l *rowLocks) predict(wouldBegin bool) (_ []lock.Lock, err error) {
 	var joinErr error
-	if l.stored.Rows = l.plan.Presumed; l.Joined != nil {
-		if l.t, joinErr = join(l.Attempt); joinErr != nil {
+	l.stored.Rows = l.plan.Presumed
+	if l.Joined != nil {
+		l.t, joinErr = txn.Join(l.Attempt)
+		if joinErr != nil {
 			return l.names(), joinErr
 		}
 	}
@@ -74,8 +76,8 @@ func (l *rowLocks) predict(wouldBegin bool) (_ []lock.Lock, err error) {
 	if err := l.CheckCount(l.t.Reported.Add(added) + len(l.t.Keys())); err != nil {
 		return names, err
 	}
-	if checker, ok := l.Engine.(engine.LevelChecker); ok && len(added) > 0 && !wouldBegin && !l.AllowStale {
-		return names, checker.CheckLevel(l.Ctx, l.t.Conn(l.Attempt))
+	if len(added) > 0 && !wouldBegin && !l.AllowStale {
+		return names, l.Engine.CheckLevel(l.Ctx, l.t.Conn(l.Attempt))
 	}
 	return names, nil
 }
@@ -88,20 +90,21 @@ func (l *rowLocks) lookUnnoticed() (found model.Found, err error) {
 	if err != nil {
 		return found, err
 	}
-	if lookup = lookup.WithoutRowLocks(); l.t == nil || engine.Is[engine.SnapshotReader](l.Engine) {
+	lookup = lookup.WithoutRowLocks()
+	if l.t == nil || l.Traits.FirstReadFixesSnapshot {
 		return l.peek(lookup)
 	}
 	run := func(ctx context.Context, c engine.Conn) error {
 		found, err = lookup.WithoutPicking().Run(ctx, c, engine.Guess, l.limit())
 		return err
 	}
-	if engine.Is[engine.DirtyReader](l.Engine) { // where many errors end the transaction, savepoint or not
+	if l.Traits.GuessSeesUncommitted { // where many errors end the transaction, savepoint or not
 		if !onSpareConnection(l.Attempt, run) && err == nil {
 			err = errNoSpareConnection
 		}
 		return found, err
 	}
-	if engine.Is[engine.Embedded](l.Engine) {
+	if l.Traits.OneLock {
 		// After a read, the write could not wait for the write lock that it is about to take.
 		answer, err := l.Engine.Acquire(l.Ctx, l.t.Conn(l.Attempt), engine.Request{Wait: l.ServerWait(), Joined: true})
 		if err != nil {

@@ -3,6 +3,7 @@ package write
 import (
 	"errors"
 	"slices"
+	"time"
 
 	"github.com/gorm-applock/applock/internal/acquire"
 	"github.com/gorm-applock/applock/internal/engine"
@@ -14,6 +15,7 @@ import (
 // rowLocks takes the names of the rows that a plan touches. Which rows those are is sure
 // only under the locks, so it guesses (guess.go), locks, and checks.
 type rowLocks struct {
+	// Attempt is the current request, which is replaced as names are added.
 	*acquire.Attempt
 	// named are the locks that the caller spelled out.
 	named []lock.Lock
@@ -44,35 +46,45 @@ type rowLocks struct {
 const minRestarts = 3
 
 // enter is txn.Enter for the caller's names and those of the rows.
-func (l *rowLocks) enter(a *acquire.Attempt) (_ *txn.Transaction, err error) {
-	if l.Attempt, l.t, l.checked = a, nil, (model.Lookup{}); a.Joined != nil {
-		if l.t, err = join(a); err != nil {
-			return nil, err
+func (l *rowLocks) enter(a *acquire.Attempt) (entered txn.Entered, err error) {
+	l.Attempt, l.t, l.checked = a, nil, model.Lookup{}
+	if a.Joined != nil {
+		if l.t, err = txn.Join(a); err != nil {
+			return entered, err
 		}
 	}
 	if err := l.guess(); err != nil {
-		return nil, err
+		return entered, err
 	}
 	for restarts := 0; ; restarts++ {
 		// Rows that keep moving are caught by keeping the names that they had.
 		if restarts < 2 || len(l.held) > l.MaxLocks/2 {
 			l.held = nil
 		}
-		if l.Request, err = l.With(slices.Concat(l.named, l.names(), l.held)); err != nil {
-			return nil, err
+		if err := l.ask(slices.Concat(l.named, l.names(), l.held)); err != nil {
+			return entered, err
 		}
-		if l.t, err = txn.Enter(a); err != nil {
-			return nil, err
+		if entered, err = txn.Enter(l.Attempt); err != nil {
+			return entered, err
 		}
-		l.held = l.Locks
+		l.t, l.held = entered.Transaction, l.Locks
 		if covered, err := l.settle(); covered || err != nil {
-			return l.t, err
+			return entered, err
 		}
 		if l.Left() == 0 && restarts >= minRestarts {
-			return nil, l.Refusal(acquire.StageServer, engine.Answer{Code: engine.TimedOut})
+			return entered, l.Refusal(acquire.StageServer, engine.Answer{Code: engine.TimedOut})
 		}
 	}
 }
+
+// ask makes locks the current request.
+func (l *rowLocks) ask(locks []lock.Lock) (err error) {
+	l.Attempt, err = l.ForLocks(locks)
+	return err
+}
+
+// resume starts the timeout again where it was when so much had been spent.
+func (l *rowLocks) resume(spent time.Duration) { l.Attempt = l.Within(l.Resumed(spent)) }
 
 // settle checks the guess under its locks. If names are missing and not free, a transaction of its
 // own is rolled back, so that all are taken in order; a caller's can only add them.
@@ -104,7 +116,7 @@ func (l *rowLocks) confirm(plan *model.Plan, mayWait bool) (covered bool, err er
 	if lookup.Equal(l.checked) && l.t.Writes.Load() == l.writes {
 		return l.add(mayWait)
 	}
-	if l.pinsWhenOpen() && !engine.Is[engine.Embedded](l.Engine) && !lookup.Equal(l.checked) && len(l.stored.Rows) == 0 {
+	if l.pinsWhenOpen() && !l.Traits.OneLock && !lookup.Equal(l.checked) && len(l.stored.Rows) == 0 {
 		// The check will lock the rows, and their names must come first.
 		l.stored, _ = l.peek(lookup)
 		if covered, err := l.add(mayWait); !covered || err != nil {
@@ -128,7 +140,7 @@ func (l *rowLocks) cover(mayWait bool) (covered bool, err error) {
 
 // pinsWhenOpen reports whether only a locking read is current in a transaction that may have read before.
 func (l *rowLocks) pinsWhenOpen() bool {
-	return l.Engine.VerifyLocksRows() || engine.Is[engine.SnapshotReader](l.Engine)
+	return l.Traits.VerifyLocksRows || l.Traits.FirstReadFixesSnapshot
 }
 
 // check reads the rows under the locks. A row cannot move while one of its names is held
@@ -141,7 +153,7 @@ func (l *rowLocks) check(pin bool) (err error) {
 	l.writes = l.t.Writes.Load()
 	// A first read has no old snapshot, but MySQL's count of changed rows cannot show that a write missed one.
 	firstRead := l.Joined == nil && !l.plan.ByCondition() && !l.plan.Upsert()
-	pin = pin || l.checked.Picks() || l.Engine.VerifyLocksRows() || (l.pinsWhenOpen() && !firstRead)
+	pin = pin || l.checked.Picks() || l.Traits.VerifyLocksRows || (l.pinsWhenOpen() && !firstRead)
 	unguarded := func() bool { return l.alwaysPin || l.exclusiveAs != lock.Exclusive || !l.plan.Guards(l.stored.Rows) }
 	if !pin && (l.alwaysPin || !unguarded()) {
 		if err := l.read(engine.Verify); err != nil || len(l.missing()) > 0 || !unguarded() {
@@ -179,6 +191,9 @@ func (l *rowLocks) keysFindTheRows() bool {
 // read runs the look-up of the last check.
 func (l *rowLocks) read(purpose engine.Purpose) (err error) {
 	l.pinned = purpose != engine.Verify
+	if purpose != engine.ForUpdate && purpose != engine.ForShare {
+		l.t.NoteRead()
+	}
 	l.stored, err = l.checked.Run(l.Ctx, l.t.Conn(l.Attempt), purpose, l.limit())
 	return l.explain(err)
 }
@@ -203,7 +218,8 @@ func (l *rowLocks) withOptions(names []lock.Lock) []lock.Lock {
 		names = withoutGenerated(l.t, names)
 	}
 	for i := range names {
-		if names[i].Principal = l.Principal; names[i].Mode == lock.Exclusive {
+		names[i].Principal = l.Principal
+		if names[i].Mode == lock.Exclusive {
 			names[i].Mode = l.exclusiveAs
 		}
 	}
@@ -212,22 +228,17 @@ func (l *rowLocks) withOptions(names []lock.Lock) []lock.Lock {
 
 func (l *rowLocks) missing() []lock.Lock { return lock.Missing(l.names(), l.held) }
 
-func (l *rowLocks) addMissing() error {
-	_, err := l.add(true)
-	return err
-}
-
 // add takes the missing names in the open transaction, and reports whether it has.
 func (l *rowLocks) add(mayWait bool) (added bool, err error) {
 	missing := l.missing()
 	if len(missing) == 0 {
 		return true, nil
 	}
-	if l.Request, err = l.With(missing); err != nil {
+	if err := l.ask(missing); err != nil {
 		return false, err
 	}
 	if mayWait {
-		err = l.t.Acquire(l.Attempt)
+		_, err = l.t.Acquire(l.Attempt)
 	} else if answer, err := l.t.AcquireIfFree(l.Attempt); err != nil || !answer.Granted() {
 		return false, err
 	}

@@ -9,10 +9,11 @@ import (
 	"github.com/gorm-applock/applock/internal/acquire"
 	"github.com/gorm-applock/applock/internal/gormx"
 	"github.com/gorm-applock/applock/internal/lock"
+	"github.com/gorm-applock/applock/internal/txn"
 )
 
 // Scope is a Lock on a statement. Given the options so far, it returns its own request.
-type Scope func(acquire.Options) (acquire.Request, error)
+type Scope txn.MakeRequest
 
 // A scope runs before BEGIN, so it only leaves a marker for the callbacks. Clauses,
 // unlike settings, do not leak into association saves and preloads.
@@ -51,10 +52,10 @@ func RestoreScopes(db *gorm.DB) {
 
 // withScopes returns r with more locks, and those of the statement's scopes. Each scope has its own
 // mode and principal; of their other options the last counts.
-func withScopes(r acquire.Request, stmt *gorm.Statement, more []lock.Lock) (acquire.Request, error) {
+func withScopes(r acquire.Request, route acquire.Route, stmt *gorm.Statement, more []lock.Lock) (acquire.Request, error) {
 	locks := slices.Concat(r.Locks, more)
 	for _, scope := range scopesOf(stmt) {
-		own, err := (*scope)(r.Options)
+		own, err := (*scope)(r.Options, route)
 		if err != nil {
 			return r, err
 		}

@@ -22,7 +22,7 @@ func TestScopesKeepTheirOwnPrincipalAndShareTheLastOptions(t *testing.T) {
 		name, principal string
 		retries         int
 	}{{"b", "dbo", 1}, {"a", "", 2}} {
-		scope := Scope(func(o acquire.Options) (acquire.Request, error) {
+		scope := Scope(func(o acquire.Options, _ acquire.Route) (acquire.Request, error) {
 			o.Principal, o.Retries = cmp.Or(c.principal, o.Principal), c.retries
 			return acquire.Request{Options: o}.With([]lock.Lock{on(c.name, o.Principal)})
 		})
@@ -32,12 +32,12 @@ func TestScopesKeepTheirOwnPrincipalAndShareTheLastOptions(t *testing.T) {
 	require.Len(t, scopesOf(stmt), 2)
 
 	base := acquire.Options{Principal: lock.Public, Inherited: acquire.Inherited{MaxLocks: 3}}
-	r, err := withScopes(acquire.Request{Options: base}, stmt, []lock.Lock{on("c", lock.Public)})
+	r, err := withScopes(acquire.Request{Options: base}, acquire.Route{}, stmt, []lock.Lock{on("c", lock.Public)})
 	require.NoError(t, err)
 	assert.Equal(t, []lock.Lock{on("a", lock.Public), on("b", "dbo"), on("c", lock.Public)}, r.Locks)
 	assert.Equal(t, lock.Public, r.Principal)
 	assert.Equal(t, 2, r.Retries)
 
-	_, err = withScopes(acquire.Request{Options: base}, stmt, []lock.Lock{on("c", lock.Public), on("d", lock.Public)})
+	_, err = withScopes(acquire.Request{Options: base}, acquire.Route{}, stmt, []lock.Lock{on("c", lock.Public), on("d", lock.Public)})
 	assert.ErrorIs(t, err, lock.ErrTooManyLocks)
 }

@@ -3,7 +3,6 @@ package write
 import (
 	"gorm.io/gorm"
 
-	"github.com/gorm-applock/applock/internal/engine"
 	"github.com/gorm-applock/applock/internal/gormx"
 	"github.com/gorm-applock/applock/internal/model"
 	"github.com/gorm-applock/applock/internal/txn"
@@ -22,7 +21,6 @@ func (l *Locker) Send(kind model.Kind, next gormx.Callback) gormx.Callback {
 			}
 			return
 		}
-		defer sendInTurn(db)()
 		d := l.declarationFor(stmt, kind)
 		var keys model.NewKeys
 		if kind == model.Create && d.UsesNewKeys() {
@@ -32,7 +30,8 @@ func (l *Locker) Send(kind model.Kind, next gormx.Callback) gormx.Callback {
 		var plan *model.Plan
 		switch s := statementOf(db); {
 		case s != nil && s.model != nil:
-			if s.send(db, next, keys); s.rows != nil {
+			s.send(db, next, keys)
+			if s.rows != nil {
 				plan, metStoredRows = s.rows.plan, s.rows.stored.Count > 0
 			}
 		case d.Model != nil || d.Err != nil:
@@ -57,10 +56,12 @@ func countWrite(stmt *gorm.Statement) {
 
 func (s *statement) send(db *gorm.DB, next gormx.Callback, keys model.NewKeys) {
 	s.ranSQL = true
-	if s.tracked != nil && !s.tracked.Remove(s.stmt) {
+	removed := s.tracked.Remove(s.stmt)
+	if !removed {
 		s.tracked = nil
 	}
-	if db.AddError(s.refuse(db, s.model.CheckForm(s.stmt, s.kind))) != nil {
+	if err := s.model.CheckForm(s.stmt, s.kind); err != nil {
+		s.fail(db, err)
 		return
 	}
 	if s.kind != model.Create && s.model.HasFields() {
@@ -71,10 +72,11 @@ func (s *statement) send(db *gorm.DB, next gormx.Callback, keys model.NewKeys) {
 	if err == nil {
 		err = s.confirm(db, plan)
 	}
-	if db.AddError(s.refuse(db, err)) != nil {
+	if err != nil {
+		s.fail(db, err)
 		return
 	}
-	if fencer, ok := s.rows.Engine.(engine.UpsertFencer); ok && plan.Upsert() {
+	if fencer := s.rows.Engine.Upserts(); fencer != nil && plan.Upsert() {
 		s.sendUpsert(db, next, fencer, keys)
 	} else {
 		next(db)

@@ -13,6 +13,7 @@ import (
 	"github.com/gorm-applock/applock/internal/lock"
 	"github.com/gorm-applock/applock/internal/model"
 	"github.com/gorm-applock/applock/internal/txn"
+	"github.com/gorm-applock/applock/internal/txstate"
 )
 
 const statementKey = "applock:statement"
@@ -37,7 +38,7 @@ type statement struct {
 	cancel  context.CancelFunc
 	cleanup runtime.Cleanup
 	// tracked is set if t may have to begin again.
-	tracked *gormx.TrackedTx
+	tracked *txstate.Tx
 }
 
 // Build implements clause.Expression, so that the statement's clauses can carry s.
@@ -69,9 +70,6 @@ func (l *Locker) Open(db *gorm.DB, kind model.Kind) error {
 	if err == nil {
 		err = s.enter(db, plan, true)
 	}
-	if err == nil && plan != nil && s.pool != nil && len(scopesOf(stmt)) == 0 && (plan.Incomplete || !plan.OnPrimaryKeyOnly()) {
-		s.tracked = gormx.Track(stmt)
-	}
 	return s.refuse(db, err)
 }
 
@@ -82,24 +80,25 @@ func (s *statement) enter(db *gorm.DB, plan *model.Plan, early bool) error {
 		return err
 	}
 	inherited := a.Inherited
-	s.refusals.listen(a)
+	a = s.refusals.listen(a)
 	enter := txn.Enter
 	if plan != nil {
 		s.rows = &rowLocks{Attempt: a, named: a.Locks, plan: plan, statement: true, early: early, t: txn.On(a.Joined)}
 		moreMayCome := early && (plan.Incomplete || s.model.MayChange(s.stmt, s.kind))
-		if enter = s.rows.enter; !moreMayCome && len(a.Locks) == 0 && !plan.NeedsRead() && len(s.rows.namesOf(plan.Presumed)) == 0 {
+		enter = s.rows.enter
+		if !moreMayCome && len(a.Locks) == 0 && !plan.NeedsRead() && len(s.rows.namesOf(plan.Presumed)) == 0 {
 			return nil
 		}
 	}
-	s.cancel = a.LimitTransaction()
+	a, s.cancel = a.Limited()
 	spent := s.spent
-	err = a.Retry(func(a *acquire.Attempt) error {
-		a.Budget, spent = a.Resumed(spent), 0
-		t, err := enter(a)
+	err = a.Retry(func(a *acquire.Attempt) (final bool, _ error) {
+		a, spent = a.Within(a.Resumed(spent)), 0
+		entered, err := enter(a)
 		if err == nil {
-			s.t, s.spent = t, a.Spent()
+			s.t, s.spent = entered.Transaction, a.Spent()
 		}
-		return err
+		return false, err
 	})
 	if err != nil || a.Joined != nil {
 		return err
@@ -107,9 +106,13 @@ func (s *statement) enter(db *gorm.DB, plan *model.Plan, early bool) error {
 	s.t.SetInherited(&inherited)
 	s.pool, s.stmt.ConnPool = s.stmt.ConnPool, s.t.ConnPool(a)
 	s.ctx, s.stmt.Context = s.stmt.Context, a.Ctx
+	if early && plan != nil && len(scopesOf(s.stmt)) == 0 && (plan.Incomplete || !plan.OnPrimaryKeyOnly()) {
+		s.tracked = s.t.Track(s.stmt)
+	}
 	// Another plugin's callback can panic where no wrapper sees it. Then the statement
 	// is dropped, and the garbage collector ends its transaction.
-	s.cleanup = runtime.AddCleanup(s, func(t *txn.Transaction) { go t.Rollback() }, s.t)
+	s.cleanup = runtime.AddCleanup(s, func(t *txn.Transaction) { go t.RollbackAbandoned() }, s.t)
+	s.t.Bind(a, s.stmt)
 	return nil
 }
 
@@ -119,9 +122,10 @@ func (s *statement) confirm(db *gorm.DB, plan *model.Plan) error {
 		return s.enter(db, plan, false)
 	}
 	l := s.rows
-	l.Budget = l.Resumed(s.spent)
+	l.resume(s.spent)
 	covered, err := l.confirm(plan, !s.canBeginAgain())
-	if s.spent = l.Spent(); err != nil || covered {
+	s.spent = l.Spent()
+	if err != nil || covered {
 		return err
 	}
 	s.rollBackUnused()
@@ -145,7 +149,7 @@ func Close(db *gorm.DB) (began bool) {
 		return false
 	}
 	if db.Error == nil && s.model != nil && !s.ranSQL {
-		_ = db.AddError(s.refuse(db, errCallbacksChanged))
+		s.fail(db, errCallbacksChanged)
 	}
 	delete(s.stmt.Clauses, statementKey)
 	_ = db.AddError(s.end(db.Error == nil))

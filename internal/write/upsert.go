@@ -19,7 +19,7 @@ func (s *statement) sendUpsert(db *gorm.DB, next gormx.Callback, fencer engine.U
 	for tries := 0; ; tries++ {
 		plan := s.rows.plan
 		send := func() error {
-			defer plan.Fence(fencer, s.rows.stored.Rows)()
+			defer plan.Fence(s.rows.Engine, s.rows.stored.Rows)()
 			next(db)
 			return db.Error
 		}
@@ -49,7 +49,8 @@ func (s *statement) sendUpsert(db *gorm.DB, next gormx.Callback, fencer engine.U
 		s.stmt.SQL.Reset()
 		s.stmt.Clauses["ON CONFLICT"] = onConflict
 		keys.Reset()
-		if db.AddError(s.refuse(db, s.lookAgain(db, fencer))) != nil {
+		if err := s.lookAgain(db, fencer); err != nil {
+			s.fail(db, err)
 			return
 		}
 	}
@@ -60,7 +61,7 @@ func (s *statement) lookAgain(db *gorm.DB, fencer engine.UpsertFencer) error {
 	if s.canBeginAgain() { // which frees the row's lock, so that its names come first
 		s.rollBackUnused()
 	}
-	a, err := s.locker.NewAttempt(db)
+	a, err := s.locker.attemptFor(db, nil)
 	if err != nil {
 		return err
 	}
@@ -75,12 +76,15 @@ func (s *statement) lookAgain(db *gorm.DB, fencer engine.UpsertFencer) error {
 	if err != nil {
 		return err
 	}
-	if plan.LookUpByEveryKey(); s.t == nil {
+	plan.LookUpByEveryKey()
+	if s.t == nil {
 		return s.enter(db, plan, false)
 	}
 	l := s.rows
-	l.Budget, l.plan, l.alwaysPin = l.Resumed(s.spent), plan, true
-	if _, err = l.cover(true); errors.Is(err, lock.ErrTimeout) && !fencer.FenceAborts() {
+	l.resume(s.spent)
+	l.plan, l.alwaysPin = plan, true
+	_, err = l.cover(true)
+	if errors.Is(err, lock.ErrTimeout) && !fencer.FenceAborts() {
 		// The failed try still has the row's lock, which the holder of the name may be waiting for.
 		return fmt.Errorf("%w; the upsert met a new row of %s, so lock its unique key first, with Acquire or WithAppLock", err, s.stmt.Schema.Name)
 	}

@@ -1,0 +1,47 @@
+package mysql
+
+import (
+	"gorm.io/gorm/clause"
+
+	"github.com/gorm-applock/applock/internal/engine"
+)
+
+const mysqlShare = "LOCK IN SHARE MODE"
+
+// Select checks an upsert with a plain read, which the fence makes good. Locking a missing row
+// would lock its gap, and deadlock with the inserts of other keys.
+func (*Engine) Select(q engine.Query, p engine.Purpose) string {
+	locking := [...]string{engine.ForUpdate: "FOR UPDATE", engine.ForShare: mysqlShare, engine.ForUpsert: ""}[p]
+	if locking != "" {
+		q.Rest = lockSubqueries(q.Rest)
+	}
+	return q.Finish(locking)
+}
+
+// MayHaveSkipped cannot go by a count of changed rows, so the check of a write locks what it reads.
+// Below repeatable read that still lets a new row change a subquery.
+func (*Engine) MayHaveSkipped(affected, matched int64) bool { return affected == 0 && matched > 0 }
+
+func (*Engine) Fingerprint(column string, integer bool) string {
+	if integer {
+		return "CAST(" + column + " AS CHAR)"
+	}
+	return "LOWER(HEX(CAST(" + column + " AS BINARY)))"
+}
+
+func (*Engine) OneOf(parts, list []string) clause.Expr {
+	rows := [][]any{{""}}
+	if len(list) > 0 {
+		rows = make([][]any, len(list))
+		for i, text := range list {
+			rows[i] = []any{text}
+		}
+	}
+	return engine.Match("CAST(CONCAT"+engine.Tuple(parts)+" AS BINARY) IN (", rows, ")")
+}
+
+func (*Engine) Match(_ string, columns []string, rows [][]any) clause.Expr {
+	return engine.Match(engine.Tuple(columns)+" IN (", rows, ")")
+}
+
+func (*Engine) MaxValues() int { return engine.MaxValues }

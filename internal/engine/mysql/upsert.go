@@ -1,0 +1,29 @@
+package mysql
+
+import (
+	"strings"
+
+	"gorm.io/gorm"
+	"gorm.io/gorm/clause"
+
+	"github.com/gorm-applock/applock/internal/engine"
+)
+
+func (e *Engine) Upserts() engine.UpsertFencer { return e }
+
+// FenceUpsert adds a first assignment, which sees the old row, as MySQL's upsert has no WHERE.
+func (*Engine) FenceUpsert(upsert clause.OnConflict, column clause.Column, held clause.Expression) clause.OnConflict {
+	fence := clause.Assignment{Column: clause.Column{Name: column.Name}, Value: gorm.Expr("IF(EXP("+engine.FenceMark+" * IF( ? , 0, 1)) = 1, ?, NULL)", held, column)}
+	upsert.DoUpdates = append(clause.Set{fence}, upsert.DoUpdates...)
+	return upsert
+}
+
+func (*Engine) UniqueKeys(table string) (string, []any) {
+	dot := strings.LastIndexByte(table, '.')
+	return "SELECT index_name, COALESCE(column_name, '') FROM information_schema.STATISTICS " +
+		"WHERE non_unique = 0 AND table_schema = COALESCE(NULLIF(?, ''), DATABASE()) AND table_name = ?", []any{table[:max(dot, 0)], table[dot+1:]}
+}
+
+func (*Engine) FenceAborts() bool { return false }
+
+func (*Engine) MeetsAnyUniqueKey() bool { return true }

@@ -1,0 +1,77 @@
+package gormx
+
+import (
+	"database/sql"
+	"iter"
+
+	"gorm.io/gorm"
+)
+
+// The callbacks that choose a statement's pool: dbresolver's, and the plugin's under JoinContext.
+const (
+	ResolveCallback = "gorm:db_resolver"
+	JoinCallback    = "applock:join_context"
+)
+
+// OnSource returns a copy of db, with its conditions, that is routed as a write would be.
+// dbresolver leaves a transaction on the default pool, or even on a replica.
+func OnSource(db *gorm.DB) *gorm.DB {
+	// Scopes drops the conditions that db would not pass on, as those of a hook's handle. It
+	// copies the statement, except that of a chain; a Context copies that.
+	session := gorm.Session{}
+	instance := db.Scopes()
+	if instance == db {
+		session.Context = db.Statement.Context
+	}
+	db = instance.Session(&session)
+	if resolve := resolverOf(db); resolve != nil {
+		resolve(db)
+	}
+	if join := db.Callback().Create().Get(JoinCallback); join != nil {
+		join(db)
+	}
+	return db
+}
+
+// resolverOf returns dbresolver's callback for writes, if it has a say in db's pool.
+func resolverOf(db *gorm.DB) Callback {
+	if _, pinned := db.Statement.ConnPool.(*sql.Conn); pinned {
+		return nil
+	}
+	return db.Callback().Create().Get(ResolveCallback)
+}
+
+// resolverTries makes it all but certain that a random policy has shown each of a dozen sources.
+const resolverTries = 512
+
+// Sources yields the pools to which db's statement could go if it were a write, each any number of
+// times. dbresolver does not list the sources of a table, so this asks it again and again.
+func Sources(db *gorm.DB) iter.Seq[*sql.DB] {
+	return func(yield func(*sql.DB) bool) {
+		own, resolve := db.Statement.ConnPool, resolverOf(db)
+		defer func() { db.Statement.ConnPool = own }()
+		for range resolverTries {
+			if resolve != nil {
+				resolve(db)
+			}
+			pool, _ := Unwrap(db.Statement.ConnPool)
+			if !yield(SQLDB(db.Config, pool)) || resolve == nil {
+				return
+			}
+		}
+	}
+}
+
+// StandsFor yields pool and, if that is db's default, the sources of statements that have no resolver of
+// their own. dbresolver leaves a Transaction on the default pool, and sends those statements there.
+func StandsFor(db *gorm.DB, pool *sql.DB) iter.Seq[*sql.DB] {
+	return func(yield func(*sql.DB) bool) {
+		own, _ := Unwrap(db.ConnPool)
+		more := yield(pool)
+		if more && SQLDB(db.Config, own) == pool {
+			empty := db.Session(&gorm.Session{NewDB: true, Initialized: true})
+			empty.Statement.ConnPool = own
+			Sources(empty)(yield)
+		}
+	}
+}

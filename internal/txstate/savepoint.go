@@ -1,0 +1,114 @@
+package txstate
+
+import (
+	"errors"
+	"regexp"
+	"strings"
+)
+
+// savepoints has the functions that wait for the commit, and what a rollback to a savepoint does to them.
+type savepoints struct {
+	afterCommit []func()
+	taken       bool
+	// marks are the savepoints that were set after the first function or since the transaction was
+	// shared, oldest first.
+	marks []mark
+}
+
+type mark struct {
+	name string
+	// keep is how many functions a rollback to the savepoint keeps.
+	keep int
+	// goroutine has set the savepoint, in a shared transaction. overrun says that another has written since.
+	goroutine string
+	overrun   bool
+}
+
+// AfterCommit has fn run once the transaction has committed.
+func (r *Record) AfterCommit(fn func()) error {
+	r.NoteWrite()
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.savepoints.taken {
+		return errEnded
+	}
+	r.savepoints.afterCommit = append(r.savepoints.afterCommit, fn)
+	return nil
+}
+
+func (r *Record) hasAfterCommit() bool {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return len(r.savepoints.afterCommit) > 0
+}
+
+// takeAfterCommit returns the functions, and refuses further ones.
+func (r *Record) takeAfterCommit() []func() {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	fns := r.savepoints.afterCommit
+	r.savepoints = savepoints{taken: true}
+	return fns
+}
+
+// runInOrder runs every function, even after one has panicked: the commit stands.
+func runInOrder(fns []func()) {
+	for i := len(fns) - 1; i >= 0; i-- {
+		defer fns[i]()
+	}
+}
+
+// savepointSQL matches every engine's way to set, release and roll back to a savepoint. GORM's
+// nested Transaction has no hook, so its SQL is all that the plugin sees of it.
+var savepointSQL = regexp.MustCompile(`(?is)^(?:\s|/\*.*?\*/|--[^\n]*\n)*(savepoint|save|release|rollback)\b` +
+	`(?:\s+(?:work|transaction|tran)\b)?(?:\s+to\b)?(?:\s+savepoint\b)?\s*["'\[\x60]?([^\s;"'\]\x60]*)`)
+
+var errOverrun = errors.New("a nested transaction was rolled back while another goroutine used the same context's transaction, " +
+	"which would have undone that one's writes; use a context's transaction from one goroutine at a time, or applock.Detach")
+
+// NoteSavepoint follows a statement that has succeeded, and drops the functions that it rolled back.
+// If it has undone another goroutine's writes, the whole transaction is rolled back.
+func (r *Record) NoteSavepoint(statement string) error {
+	r.mu.Lock()
+	overrun := r.savepoints.note(statement, r.sharing != nil)
+	r.mu.Unlock()
+	if !overrun {
+		return nil
+	}
+	r.Abort(errOverrun)
+	return errOverrun
+}
+
+func (s *savepoints) note(statement string, shared bool) (overrun bool) {
+	if len(s.afterCommit) == 0 && !shared {
+		return false
+	}
+	match := savepointSQL.FindStringSubmatch(statement)
+	if match == nil {
+		return false
+	}
+	verb, name := strings.ToLower(match[1]), strings.ToLower(match[2])
+	if strings.HasPrefix(verb, "save") {
+		m := mark{name: name, keep: len(s.afterCommit)}
+		if shared {
+			m.goroutine = goroutineID()
+		}
+		s.marks = append(s.marks, m)
+		return false
+	}
+	// The newest of a name counts. One without a mark is older than every function.
+	i := len(s.marks) - 1
+	for i >= 0 && s.marks[i].name != name {
+		i--
+	}
+	switch {
+	case verb == "release":
+		s.marks = s.marks[:max(i, 0)]
+	case i < 0:
+		s.afterCommit, s.marks = nil, nil
+	default:
+		s.afterCommit, s.marks = s.afterCommit[:s.marks[i].keep], s.marks[:i+1]
+		return s.marks[i].overrun
+	}
+	return false
+}

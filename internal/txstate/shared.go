@@ -1,0 +1,101 @@
+package txstate
+
+import (
+	"context"
+	"fmt"
+	"runtime"
+	"strings"
+	"time"
+
+	"github.com/gorm-applock/applock/internal/gormx"
+	"github.com/gorm-applock/applock/internal/lock"
+)
+
+// A context goes to other goroutines more readily than a *gorm.DB does. So a transaction that
+// travels in one also waits for their open rows, and keeps one's savepoint from undoing another's writes.
+
+// sharing counts the rows that are open.
+type sharing struct {
+	rows int
+	// closed is signalled when there are none.
+	closed chan struct{}
+}
+
+// Share is called before the transaction is put in a context.
+func (r *Record) Share() {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.sharing == nil {
+		r.sharing = &sharing{closed: make(chan struct{}, 1)}
+	}
+}
+
+// NoteWrite notes that this goroutine does something that a rollback to a savepoint would undo.
+func (r *Record) NoteWrite() {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.sharing == nil || len(r.savepoints.marks) == 0 {
+		return
+	}
+	id := goroutineID()
+	for i, m := range r.savepoints.marks {
+		r.savepoints.marks[i].overrun = m.overrun || m.goroutine != "" && m.goroutine != id
+	}
+}
+
+// goroutineID reads the first line of a stack trace. Code inside a nested db.Transaction may use the
+// same context as code beside it, so nothing else tells the two apart.
+func goroutineID() string {
+	var line [32]byte
+	runtime.Stack(line[:], false)
+	id, _, _ := strings.Cut(strings.TrimPrefix(string(line[:]), "goroutine "), " ")
+	return id
+}
+
+var errRowsOpen = fmt.Errorf("%w: the context's transaction has had rows open for %s, and its connection can run one statement at a time; "+
+	"close them first, or read under applock.Detach", lock.ErrUnsupported, lock.CleanupTimeout)
+
+// awaitRows returns when no rows are open. The caller has the turn.
+func (r *Record) awaitRows() error {
+	var limit <-chan time.Time
+	for {
+		r.mu.Lock()
+		s := r.sharing
+		free := s == nil || s.rows == 0
+		r.mu.Unlock()
+		if free {
+			return nil
+		} else if limit == nil {
+			limit = time.After(lock.CleanupTimeout)
+		}
+		select {
+		case <-s.closed:
+		case <-limit:
+			return errRowsOpen
+		}
+	}
+}
+
+// shareQuery returns the context for a query.
+func (r *Record) shareQuery(ctx context.Context, query string) context.Context {
+	r.mu.Lock()
+	shared, embedded := r.sharing != nil, r.rules.Embedded
+	r.mu.Unlock()
+	if shared && writeSQL.MatchString(query) {
+		r.NoteWrite()
+	}
+	if !shared || embedded {
+		return ctx
+	}
+	return gormx.WatchRows(ctx, r.countRows)
+}
+
+func (r *Record) countRows(change int) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.sharing.rows += change
+	select {
+	case r.sharing.closed <- struct{}{}:
+	default:
+	}
+}
