@@ -8,7 +8,6 @@ import (
 	"os/exec"
 	"slices"
 	"strings"
-	"sync"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -243,17 +242,9 @@ func TestReadAheadKeepsTheOrderOfALateCommit(t *testing.T) {
 		add(t, db, outbox.Message{ID: "late 1", Key: "k"}, outbox.Message{ID: "late 2", Key: "k"})
 		require.NoError(t, db.Exec("UPDATE applock_outbox SET delivered_at = 1").Error)
 		add(t, db, outbox.Message{ID: "1", Key: "k"}, outbox.Message{ID: "2", Key: "k"}, outbox.Message{ID: "3", Key: "k"})
-		appear := sync.OnceValue(func() error {
+		start(t, beforeFirst(t, d, " AND msg_key BETWEEN ", func() error {
 			return db.Exec("UPDATE applock_outbox SET delivered_at = 0 WHERE delivered_at = 1").Error
-		})
-		start(t, hooked(t, d, func(query string) error {
-			if isReadAhead(query) {
-				return appear()
-			}
-			return nil
 		}), in.deliver)
 		require.Equal(t, []string{"1", "2", "late 1", "late 2", "3"}, in.ids(t, 5))
 	})
 }
-
-func isReadAhead(query string) bool { return strings.Contains(query, " AND msg_key BETWEEN ") }
