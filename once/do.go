@@ -22,7 +22,8 @@ import (
 //
 // If db is in a transaction, the record commits with it. With GORM's DisableNestedTransaction
 // nothing undoes a failed call's writes, so you must roll back. A Mode other than Exclusive is
-// [applock.ErrInvalid].
+// [applock.ErrInvalid]; add other names, in any mode, with [applock.Also]. So is Do inside Do of the
+// same operation.
 func Do[T any](db *gorm.DB, op Op, fn func(tx *gorm.DB) (T, error), opts ...applock.Option) (result T, replayed bool, err error) {
 	return DoIn(db, DefaultTable, op, fn, opts...)
 }

@@ -4,12 +4,14 @@ import (
 	"errors"
 	"fmt"
 	"log"
+	"math/big"
 
 	"github.com/glebarez/sqlite"
 	"gorm.io/gorm"
 
 	"github.com/gorm-applock/applock"
 	"github.com/gorm-applock/applock/once"
+	"github.com/gorm-applock/applock/outbox"
 )
 
 type Payment struct {
@@ -19,33 +21,15 @@ type Payment struct {
 }
 
 func ExampleDo() {
-	db, err := gorm.Open(sqlite.Open("file:payments?mode=memory&cache=shared"))
-	if err != nil {
-		log.Fatal(err)
-	}
-	if pool, err := db.DB(); err == nil {
-		defer func() { _ = pool.Close() }()
-	}
-	if err := db.AutoMigrate(&Payment{}); err != nil {
-		log.Print(err)
-		return
-	}
-	if err := payTwice(db); err != nil {
-		log.Print(err)
-	}
+	db := exampleDB()
+	must(db.AutoMigrate(&Payment{}))
+	must(payTwice(db))
 	// Output:
 	// payment 1, replayed: false
 	// payment 1, replayed: true
 }
 
 func payTwice(db *gorm.DB) error {
-	if err := db.Use(applock.New()); err != nil {
-		return err
-	}
-	if err := once.Migrate(db); err != nil {
-		return err
-	}
-
 	op := once.Op{Resource: applock.Name("invoice", 481), ID: "pay-7f3a", Request: []byte("cents=1200")}
 	for range 2 {
 		payment, replayed, err := once.Do(db, op, func(tx *gorm.DB) (Payment, error) {
@@ -61,36 +45,63 @@ func payTwice(db *gorm.DB) error {
 	return nil
 }
 
-func ExamplePeek() {
-	db, err := gorm.Open(sqlite.Open("file:reports?mode=memory&cache=shared"))
+func must(err error) {
 	if err != nil {
 		log.Fatal(err)
 	}
-	if pool, err := db.DB(); err == nil {
-		defer func() { _ = pool.Close() }()
-	}
-	op := once.Op{Resource: "reports", ID: "2026-11"}
-	err = errors.Join(db.Use(applock.New()), once.Migrate(db))
-	if err == nil {
-		_, _, err = once.Do(db, op, func(*gorm.DB) (string, error) { return "sent", nil })
-	}
-	if err != nil {
-		log.Print(err)
-		return
-	}
+}
 
+func exampleDB() *gorm.DB {
+	db, err := gorm.Open(sqlite.Open(":memory:"))
+	must(err)
+	pool, err := db.DB()
+	must(err)
+	pool.SetMaxOpenConns(1) // each connection would have its own database
+	must(errors.Join(db.Use(applock.New()), once.Migrate(db)))
+	return db
+}
+
+// The message's ID comes from the operation, so it is the same if a failover makes fn run again.
+func ExampleDo_outbox() {
+	db, op := exampleDB(), once.Op{Resource: applock.Name("invoice", 481), ID: "pay-7f3a"}
+	must(outbox.Migrate(db))
+	fmt.Println(once.Do(db, op, func(tx *gorm.DB) (string, error) {
+		charge := outbox.Message{ID: applock.Name("charge", op.Resource, op.ID), Topic: "charge", Key: op.Resource}
+		return "accepted", outbox.Add(tx, charge)
+	}))
+	// Output: accepted false <nil>
+}
+
+func ExampleDoWith() {
+	db, op := exampleDB(), once.Op{Resource: "quotes", ID: "q-17"}
+	quote := func(*gorm.DB) (*big.Float, error) { return big.NewFloat(1.25), nil }
+
+	codec := once.Codec[*big.Float]{
+		Encode: (*big.Float).GobEncode,
+		Decode: func(stored []byte) (*big.Float, error) {
+			rate := new(big.Float)
+			return rate, rate.GobDecode(stored)
+		},
+	}
+	rate, _, err := once.DoWith(db, once.DefaultTable, op, codec, quote)
+	fmt.Println(rate, err)
+	// Output: 1.25 <nil>
+}
+
+func ExamplePeek() {
+	db, op := exampleDB(), once.Op{Resource: "reports", ID: "2026-11"}
+	_, _, err := once.Do(db, op, func(*gorm.DB) (string, error) { return "sent", nil })
+	must(err)
 	fmt.Println(once.Peek[string](db, once.DefaultTable, op))
 	// Output: sent true <nil>
 }
 
-func ExampleTable_DDL() {
-	statements, err := once.Table("billing.operations").DDL("postgres")
+func ExampleTable_Script() {
+	script, err := once.Table("billing.operations").Script("postgres")
 	if err != nil {
 		log.Fatal(err)
 	}
-	for _, statement := range statements {
-		fmt.Println(statement + ";")
-	}
+	fmt.Print(script)
 	// Output:
 	// CREATE TABLE IF NOT EXISTS "billing"."operations" (
 	//   op_key bytea NOT NULL PRIMARY KEY,
@@ -100,5 +111,6 @@ func ExampleTable_DDL() {
 	//   result bytea NULL,
 	//   created_at timestamptz NOT NULL
 	// );
+	//
 	// CREATE INDEX IF NOT EXISTS "operations_created_at" ON "billing"."operations" (created_at);
 }

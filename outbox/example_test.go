@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"log"
+	"net/http"
 	"time"
 
 	"github.com/glebarez/sqlite"
@@ -43,7 +44,7 @@ func Example() {
 
 	err := applock.WithAppLock(db, "invoice:481", func(tx *gorm.DB) error {
 		// Finalize the invoice through tx, then:
-		return outbox.Add(tx, outbox.Message{Topic: "charge", Key: "invoice:481", Payload: []byte(`{"cents":1200}`)})
+		return outbox.Add(tx, outbox.Message{ID: "charge:481", Topic: "charge", Key: "invoice:481", Payload: []byte(`{"cents":1200}`)})
 	})
 	must(err)
 
@@ -93,12 +94,61 @@ func ExampleTable() {
 func ExampleAddAfter() {
 	db := exampleDB()
 	must(applock.WithAppLock(db, "invoice:481", func(tx *gorm.DB) error {
-		return outbox.AddAfter(tx, 14*24*time.Hour, outbox.Message{Topic: "reminder", Key: "reminder:481"})
+		return outbox.AddAfter(tx, 14*24*time.Hour, outbox.Message{ID: "reminder:481", Topic: "reminder"})
 	}))
 	stats, err := outbox.Backlog(db)
 	must(err)
 	fmt.Println(stats.Pending, "pending, age", stats.Age)
-	// Output: 1 pending, age 0s
+
+	must(applock.WithAppLock(db, "invoice:481", func(tx *gorm.DB) error {
+		// The invoice is paid.
+		canceled, err := outbox.Cancel(tx, "reminder:481")
+		fmt.Println("canceled:", canceled)
+		return err
+	}))
+	// Output:
+	// 1 pending, age 0s
+	// canceled: true
+}
+
+func ExampleWithHeaders() {
+	db := exampleDB()
+	ctx, stop := context.WithCancel(context.Background())
+	defer stop()
+
+	ctx = outbox.WithHeaders(ctx, map[string]string{"tenant": "acme"})
+	must(db.WithContext(ctx).Transaction(func(tx *gorm.DB) error { return outbox.Add(tx, outbox.Message{ID: "charge:481"}) }))
+
+	must(outbox.NewRelay(db, func(ctx context.Context, m outbox.Message) error {
+		defer stop()
+		tenant := outbox.DeliveryOf(ctx).Headers["tenant"]
+		_, err := fmt.Println(m.ID, "for", tenant)
+		return err
+	}).Run(ctx))
+	// Output: charge:481 for acme
+}
+
+func ExamplePermanent() {
+	db := exampleDB()
+	must(db.Transaction(func(tx *gorm.DB) error { return outbox.Add(tx, outbox.Message{ID: "charge:481"}) }))
+	ctx, stop := context.WithCancel(context.Background())
+	defer stop()
+	post := func(outbox.Message) (int, error) { return http.StatusBadRequest, errors.New("no such card") }
+
+	must(outbox.NewRelay(db, func(_ context.Context, m outbox.Message) error {
+		status, err := post(m)
+		switch status {
+		case http.StatusBadRequest:
+			return outbox.Permanent(err) // a dead letter at once
+		case http.StatusTooManyRequests:
+			return outbox.RetryAfter(err, time.Minute)
+		}
+		return err
+	}, outbox.OnError(func(err error) {
+		fmt.Println(err)
+		stop()
+	})).Run(ctx))
+	// Output: outbox: applock_outbox: message charge:481: attempt 1 of 1: no such card
 }
 
 func ExampleAdd() {

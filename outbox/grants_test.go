@@ -48,6 +48,8 @@ func TestDocumentedGrants(t *testing.T) {
 		require.NoError(t, err)
 		require.Len(t, letters, 1)
 		requireCount(t, 1)(outbox.Discard(janitor, "bad"))
+		add(t, writer, outbox.Message{ID: "canceled"})
+		requireCancel(t, true, janitor, "canceled")
 		requireCount(t, 5)(outbox.Purge(janitor, 0))
 	}, testdb.Postgres, testdb.MySQL, testdb.SQLServer)
 }

@@ -14,6 +14,7 @@ import (
 type Message struct {
 	// ID is the same on every delivery, for the receiver to de-duplicate on. Add stores a new
 	// UUID if it is empty. One of your own is at most 128 bytes, and unique in the table.
+	// Derive it from the operation if a failover could make that run again.
 	ID string
 	// Topic says what the message is, in at most 255 bytes. The outbox does not interpret it.
 	Topic string

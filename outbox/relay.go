@@ -50,7 +50,7 @@ const stopGrace = 5 * time.Second
 
 // Run delivers messages until ctx ends. It then cancels the running deliveries, gives back the
 // messages that have not started, records each result, and returns nil. It waits for a handler
-// until at most two leases after its claim.
+// until at most two leases after its claim, and for a failing database up to 10 s.
 //
 // It returns an error only for bad arguments, at once. It reports all other errors to [OnError] and
 // keeps trying, so it survives a restart of the database. If OnError panics, Run stops in the same

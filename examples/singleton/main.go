@@ -16,6 +16,7 @@ import (
 
 	"github.com/gorm-applock/applock"
 	"github.com/gorm-applock/applock/examples/internal/demo"
+	"github.com/gorm-applock/applock/once"
 )
 
 // Reminder is the job's work, which it does in many transactions.
@@ -26,6 +27,7 @@ type Reminder struct {
 }
 
 const (
+	jobName   = "applock-demo-reminders"
 	customers = 50
 	ticks     = 3
 	late      = "replica 3 (late)"
@@ -45,7 +47,7 @@ func run(dsn string) error {
 		return work(db, replica)
 	}
 
-	if err := demo.Reset(db, &Run{}, &Reminder{}); err != nil {
+	if err := errors.Join(once.Migrate(db), demo.Reset(db, &Reminder{})); err != nil {
 		return err
 	}
 	onTime, err := demo.Race(dsn, "replica 1", "replica 2")
@@ -62,7 +64,7 @@ func run(dsn string) error {
 		return fmt.Errorf("the job did not run once per tick: %d customers got %v reminders", customers, sent)
 	}
 	fmt.Printf("At each tick, %d customers got %d reminders.\n", customers, sent[0])
-	return db.Migrator().DropTable(&Run{}, &Reminder{})
+	return db.Migrator().DropTable(&Reminder{})
 }
 
 func work(db *gorm.DB, replica string) error {
@@ -104,7 +106,7 @@ func everySecond(db *gorm.DB, job Job) error {
 			return errors.New("enough")
 		}
 	}))
-	if err := Schedule(s, db, "reminders", "* * * * * *", time.Second, job, report, onlyAFew); err != nil {
+	if err := Schedule(s, db, jobName, "* * * * * *", time.Second, job, report, onlyAFew); err != nil {
 		return err
 	}
 	s.Start()
@@ -115,10 +117,10 @@ func everySecond(db *gorm.DB, job Job) error {
 }
 
 func repeatTicks(db *gorm.DB, job Job) error {
-	var runs []Run
-	err := db.Find(&runs).Error
-	for _, r := range runs {
-		err = errors.Join(err, OncePerTick(context.Background(), db, r.Job, time.Unix(r.Tick, 0), job))
+	var done []int64
+	err := db.Model(&Reminder{}).Distinct().Pluck("tick", &done).Error
+	for _, tick := range done {
+		err = errors.Join(err, OncePerTick(context.Background(), db, jobName, time.Unix(tick, 0), job))
 	}
 	return err
 }

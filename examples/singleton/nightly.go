@@ -7,15 +7,8 @@ import (
 	"github.com/go-co-op/gocron/v2"
 	"gorm.io/gorm"
 
-	"github.com/gorm-applock/applock"
+	"github.com/gorm-applock/applock/once"
 )
-
-// Run records that a job has finished for one tick. The lock keeps two replicas from working at
-// once; only this row keeps a late one from working again.
-type Run struct {
-	Job  string `gorm:"primaryKey;size:100"`
-	Tick int64  `gorm:"primaryKey;autoIncrement:false"` // Unix time
-}
 
 // Job does the work of one tick. It must stop when its context ends, and be safe to start again.
 type Job func(ctx context.Context, tick time.Time) error
@@ -31,17 +24,10 @@ func Schedule(s gocron.Scheduler, db *gorm.DB, name, crontab string, unit time.D
 }
 
 // OncePerTick runs job on one replica. The others wait, and take over if that one fails or dies.
+// Call once.Migrate at start-up.
 func OncePerTick(ctx context.Context, db *gorm.DB, name string, tick time.Time, job Job) error {
-	run := Run{Job: name, Tick: tick.Unix()}
-	return applock.WithSessionLock(db.WithContext(ctx), applock.Name("cron", name), func(ctx context.Context) error {
-		db := db.WithContext(ctx) // ctx ends if the lock is lost
-		var finished int64
-		if err := db.Model(&Run{}).Where(&run).Count(&finished).Error; err != nil || finished > 0 {
-			return err
-		}
-		if err := job(ctx, tick); err != nil {
-			return err
-		}
-		return db.Create(&run).Error
-	}, applock.Timeout(applock.Forever))
+	_, err := once.Tick(db.WithContext(ctx), name, tick, func(ctx context.Context) error {
+		return job(ctx, tick) // ctx ends if the lock is lost
+	})
+	return err
 }
