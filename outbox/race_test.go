@@ -91,7 +91,7 @@ func TestSlowClaimOfAFollowerLosesNothing(t *testing.T) {
 	start(t, beforeFirst(t, d, followerStatement, func() error {
 		time.Sleep(lease / 2)
 		return nil
-	}), in.deliver, outbox.Lease(lease))
+	}), in.deliver, outbox.Lease(lease), outbox.PollInterval(time.Hour))
 	for want := 0; want < 6; {
 		if topic := receive(t, in).Topic; topic != fmt.Sprint(want-1) { // a busy machine may cause a repeat
 			require.Equal(t, fmt.Sprint(want), topic)
