@@ -407,9 +407,9 @@ func TestPanicInOnErrorStopsTheRelay(t *testing.T) {
 			db, reported := open(t, testdb.New(t, testdb.SQLite)), make(chan struct{})
 			add(t, db, outbox.Message{})
 			if deliver == nil {
-				deliver = func(context.Context, outbox.Message) error {
+				deliver = func(ctx context.Context, _ outbox.Message) error {
 					<-reported
-					return nil
+					return ctx.Err()
 				}
 			}
 			signal := sync.OnceFunc(func() { close(reported) })

@@ -54,7 +54,7 @@ func TestDelayAfterAFailure(t *testing.T) {
 		}, outbox.MaxAttempts(len(results)), outbox.Backoff(day, 100*day), outbox.OnError(func(err error) { reports <- err }))
 		require.ErrorContains(t, receive(t, reports), "attempt 1 of 5: declined")
 		for _, between := range [][2]time.Duration{{day, 2 * day}, {time.Hour, time.Hour}, {4 * day, 8 * day}} {
-			receive(t, reports)
+			require.ErrorIs(t, receive(t, reports), errDeclined)
 			require.GreaterOrEqual(t, dueIn(t, db), between[0])
 			require.Less(t, dueIn(t, db), between[1]+5*time.Minute)
 			require.NoError(t, db.Exec("UPDATE applock_outbox SET due_at = 1").Error)
