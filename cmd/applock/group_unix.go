@@ -157,5 +157,8 @@ func (g *group) outcome() error {
 	if g.status.Signaled() {
 		return exitError{code: 128 + int(g.status.Signal())}
 	}
-	return exitError{code: g.status.ExitStatus()}
+	if code := g.status.ExitStatus(); code != 0 {
+		return exitError{code: code}
+	}
+	return nil
 }

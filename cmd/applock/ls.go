@@ -2,7 +2,6 @@ package main
 
 import (
 	"cmp"
-	"encoding/json"
 	"errors"
 	"flag"
 	"fmt"
@@ -40,7 +39,7 @@ func ls(flags *flag.FlagSet) func(invocation) error {
 		}
 		show := printTable
 		if *asJSON {
-			show = printJSON
+			show = printJSON[[]row]
 		}
 		for {
 			infos, err := applock.Inspect(db, in.names()...)
@@ -148,14 +147,6 @@ func printTable(rows []row) error {
 			cmp.Or(blockedBy, "-"), cmp.Or(printable(r.Host), "-"), cmp.Or(printable(r.Program), "-"))
 	}
 	return table.Flush()
-}
-
-func printJSON(rows []row) error {
-	line, err := json.Marshal(rows)
-	if err == nil {
-		_, err = fmt.Println(printable(string(line)))
-	}
-	return err
 }
 
 func printWatchHeading() {

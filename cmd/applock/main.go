@@ -1,8 +1,8 @@
 // As a shell does, run finds a command through a relative entry of PATH.
 //go:debug execerrdot=0
 
-// Applock lists the application locks of a database, ends their holders, and runs a command under
-// a lock. Run applock -h for its usage.
+// Applock lists the application locks of a database, ends their holders, runs a command under a
+// lock, and looks after an outbox. Run applock -h for its usage.
 package main
 
 import (
@@ -18,15 +18,28 @@ import (
 	"github.com/gorm-applock/applock"
 )
 
-const usage = `Usage: applock COMMAND [flags] [arguments]
+// commands are in the order of the usage.
+var commands = []command{
+	{"ls", "list holders and waiters, and who blocks whom", lsHelp, ls},
+	{"kill", "end the holders of a name, or one session, after asking", killHelp, kill},
+	{"run", "run a command under a lock, like flock across machines, or once per period", runHelp, run},
+	{"key", "show a name's key on each server, and SQL that takes the lock", keyHelp, key},
+	{"ddl", "print the SQL that creates the library's tables", ddlHelp, ddl},
+	{"backlog", "count an outbox's pending messages and dead letters", backlogHelp, backlog},
+	{"dead", "list an outbox's dead letters", deadHelp, dead},
+	{"requeue", "have dead letters tried again", requeueHelp, requeue},
+	{"discard", "delete dead letters", discardHelp, discard},
+}
 
-Commands:
-  ls [name...]              list holders and waiters, and who blocks whom
-  kill name                 end the holders of a name, after asking
-  kill -session id          end one holder or waiter, after asking
-  run name -- command...    run a command under a lock, like flock across machines
-  key name                  show a name's key on each server, and SQL that takes the lock
+func printUsage() {
+	fmt.Print("Usage: applock COMMAND [flags] [arguments]\n\nCommands:\n")
+	for _, c := range commands {
+		fmt.Printf("  %-9s %s\n", c.name, c.summary)
+	}
+	fmt.Print(usageNotes)
+}
 
+const usageNotes = `
 The database comes from -dsn or APPLOCK_DSN, in any of these forms:
   postgres://user:password@host:5432/db         host=... user=... password=... dbname=...
   mysql://user:password@host:3306/db            user:password@tcp(host:3306)/db
@@ -60,11 +73,9 @@ func usageError(format string, args ...any) error {
 
 // command is a subcommand. Its setup declares its flags, and returns what to do once they are parsed.
 type command struct {
-	help  string
-	setup func(*flag.FlagSet) func(invocation) error
+	name, summary, help string
+	setup               func(*flag.FlagSet) func(invocation) error
 }
-
-var commands = map[string]command{"ls": {lsHelp, ls}, "kill": {killHelp, kill}, "run": {runHelp, run}, "key": {keyHelp, key}}
 
 // invocation is what all commands are given.
 type invocation struct {
@@ -100,20 +111,21 @@ func dispatch(args []string) error {
 	flags.Func("dsn", "the `database`; other users can see a flag, so prefer APPLOCK_DSN", func(dsn string) error { in.dsn = dsn; return nil })
 	flags.StringVar(&in.principal, "principal", "public", "the `name` that the application gives to applock.Principal")
 	if err := flags.Parse(args); errors.Is(err, flag.ErrHelp) || flags.Arg(0) == "help" && flags.NArg() == 1 {
-		fmt.Print(usage)
+		printUsage()
 		return nil
 	} else if err != nil {
 		return usageError("%s; run applock -h", withoutSecrets(err.Error()))
 	}
 	if args = flags.Args(); len(args) == 0 {
-		return usageError("give a command: ls, kill, run or key; run applock -h")
+		return usageError("give a command; run applock -h for the list")
 	} else if args[0] == "help" {
 		args = []string{args[1], "-h"}
 	}
-	cmd, ok := commands[args[0]]
-	if !ok {
-		return usageError("unknown command %s; the commands are ls, kill, run and key", withoutSecrets(args[0]))
+	found := slices.IndexFunc(commands, func(c command) bool { return c.name == args[0] })
+	if found < 0 {
+		return usageError("unknown command %s; run applock -h for the list", withoutSecrets(args[0]))
 	}
+	cmd := commands[found]
 	action := cmd.setup(flags)
 	if err := in.parse(flags, args[1:]); errors.Is(err, flag.ErrHelp) {
 		fmt.Print(cmd.help, "\nFlags:\n")

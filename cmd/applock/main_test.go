@@ -132,7 +132,7 @@ func (o operator) try(name string) error {
 
 func TestHelpShowsNoDSN(t *testing.T) {
 	o := operator{t, &testdb.Database{DSN: "postgres://me:s3cret@host/db"}}
-	for args, want := range map[string]string{"-h": "APPLOCK_DSN", "help": "kill -session", "ls --help": "-watch", "help kill": "-yes", "run -h": "75", "key -h": "-database"} {
+	for args, want := range map[string]string{"-h": "APPLOCK_DSN", "help": "requeue", "ls --help": "-watch", "help kill": "-yes", "run -h": "75", "key -h": "-database"} {
 		r := o.applock(strings.Fields(args)...)
 		assert.Zero(t, r.code, args)
 		assert.Contains(t, r.stdout, want)
@@ -166,6 +166,18 @@ func TestMistakesGiveOneLineAndNoPassword(t *testing.T) {
 		{"not defined", []string{"ls", "-dsn:" + dsn}},
 		{"30s", []string{"run", "-timeout", "soon", "a", "--", "true"}},
 		{"then --", []string{"run", "a", "true"}},
+		{"-slots", []string{"run", "-once-per", "1h", "-slots", "2", "a", "--", "true"}},
+		{"whole seconds", []string{"run", "-once-per", "0", "a", "--", "true"}},
+		{"-once-per", []string{"run", "-once-table", "t", "a", "--", "true"}},
+		{"takes a dialect", []string{"ddl"}},
+		{"is not sqlserver", []string{"ddl", "oracle"}},
+		{"is not sqlserver", []string{"ddl", dsn}},
+		{"unknown table", []string{"ddl", "mysql", "jobs"}},
+		{"one table", []string{"ddl", "-table", "t", "mysql"}},
+		{"a-z", []string{"ddl", "-table", "t;drop", "mysql", "once"}},
+		{"only for outbox", []string{"ddl", "-upgrade", "headers", "mysql", "once"}},
+		{"IDs", []string{"discard"}},
+		{"no arguments", []string{"backlog", "a"}},
 		{"one name", []string{"kill"}},
 		{"one name", []string{"key"}},
 		{"the name is empty", []string{"key", ""}},

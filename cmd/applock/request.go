@@ -34,15 +34,44 @@ func (r request) check() error {
 	return held.Release()
 }
 
-// await waits for the lock, also past the end of a connection or the server's limit on statements.
-// It gives up if the server has only failed for connectTimeout.
-func (r request) await(timeout time.Duration) (*applock.Handle, error) {
+// attempt asks for a lock once. It returns neither done nor an error only if the server has said
+// that the name is busy. db's context ends if the server stays silent, until answered is called.
+type attempt func(db *gorm.DB, opts []applock.Option, answered func()) (done bool, err error)
+
+// hold runs the job under the lock. It also stops the job when ctx ends.
+func (r request) hold(ctx context.Context, timeout time.Duration, j job) error {
+	var held *applock.Handle
+	err := r.await(timeout, func(db *gorm.DB, opts []applock.Option, _ func()) (granted bool, err error) {
+		held, granted, err = applock.TryLockSession(db, r.name, opts...)
+		return granted, err
+	})
+	if err != nil {
+		return err
+	}
+	both, cancel := context.WithCancel(held.Context())
+	defer cancel()
+	defer context.AfterFunc(ctx, cancel)()
+	outcome := context.Cause(ctx)
+	if outcome == nil {
+		outcome = j.supervise(both)
+	}
+	if err := held.Release(); errors.Is(err, applock.ErrLockLost) {
+		return exitError{exitLost, err}
+	} else if err != nil {
+		warn(err)
+	}
+	return outcome
+}
+
+// await repeats ask until it is done, also past the end of a connection or the server's limit on
+// statements. It gives up if the server has only failed for connectTimeout.
+func (r request) await(timeout time.Duration, ask attempt) error {
 	began := time.Now()
 	var failingSince time.Time
 	for wait := timeout; ; {
-		held, granted, err := r.try(wait)
-		if granted {
-			return held, nil
+		done, err := r.try(wait, ask)
+		if done {
+			return err
 		}
 		if err == nil {
 			failingSince = time.Time{}
@@ -52,30 +81,34 @@ func (r request) await(timeout time.Duration) (*applock.Handle, error) {
 		expired := timeout != applock.Forever && time.Since(began) >= timeout
 		refused := errors.Is(err, applock.ErrUnsupported) || errors.Is(err, applock.ErrInvalid)
 		if err == nil && expired {
-			return nil, exitError{exitBusy, fmt.Errorf("%q is busy", r.name)}
+			return exitError{exitBusy, fmt.Errorf("%q is busy", r.name)}
 		} else if err != nil && (expired || refused || time.Since(failingSince) > connectTimeout) {
-			return nil, exitError{exitRunFailure, err}
+			return exitError{exitRunFailure, err}
 		}
 		time.Sleep(retryPause)
-		switch {
-		case err != nil:
+		wait = remaining(timeout, began)
+		if err != nil {
 			wait = 0 // an answer to this shows that the server is back
-		case timeout == applock.Forever:
-			wait = timeout
-		default:
-			wait = max(timeout-time.Since(began), 0)
 		}
 	}
 }
 
-// try returns neither a lock nor an error only if the server has said that the name is busy.
-func (r request) try(wait time.Duration) (_ *applock.Handle, granted bool, _ error) {
+func (r request) try(wait time.Duration, ask attempt) (done bool, _ error) {
 	limit := wait + connectTimeout // a timeout of 0 does not limit the wait for a connection
 	if wait == applock.Forever || limit < 0 {
 		limit = math.MaxInt64
 	}
 	ctx, cancel := context.WithCancel(context.Background())
 	defer cancel()
-	defer time.AfterFunc(limit, cancel).Stop()
-	return applock.TryLockSession(r.db.WithContext(ctx), r.name, append(r.opts, applock.Timeout(wait))...)
+	silence := time.AfterFunc(limit, cancel)
+	defer silence.Stop()
+	return ask(r.db.WithContext(ctx), append(r.opts, applock.Timeout(wait)), func() { silence.Stop() })
+}
+
+// remaining is what is left of a timeout.
+func remaining(timeout time.Duration, began time.Time) time.Duration {
+	if timeout == applock.Forever {
+		return timeout
+	}
+	return max(timeout-time.Since(began), 0)
 }

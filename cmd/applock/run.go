@@ -1,6 +1,7 @@
 package main
 
 import (
+	"context"
 	"errors"
 	"flag"
 	"io/fs"
@@ -9,6 +10,7 @@ import (
 	"time"
 
 	"github.com/gorm-applock/applock"
+	"github.com/gorm-applock/applock/once"
 )
 
 const runHelp = `Usage: applock run [flags] name -- command [argument...]
@@ -17,9 +19,13 @@ Waits for a session lock on the name, and holds it until the command and its chi
 The command gets this program's input, output, terminal and signals. If the lock is lost, the
 command and its children are told to stop, and killed after -grace.
 
+With -once-per, a command that exits with 0 is recorded for the period in which this program
+started, by the database's clock in UTC. If the period is recorded, the command does not run, and
+the exit code is 0. A command that fails leaves the period open.
+
 The exit code is the command's, 128 plus the number of the signal that ended it, or:
   75   the name stayed busy for -timeout, and the command did not run
-  76   the lock was lost
+  76   the lock was lost, or the period could not be recorded
   125  the lock could not be requested
   126  the command could not be started
   127  the command was not found
@@ -41,6 +47,9 @@ func run(flags *flag.FlagSet) func(invocation) error {
 	slots := flags.Int("slots", 1, "let this `number` of commands hold the name at once")
 	announce := flags.Bool("announce", false, "let ls, and the server's other users, read the name")
 	leave := flags.Bool("close", false, "free the lock when the command exits, even if its children run on, as a daemon does")
+	var period time.Duration
+	flags.Func("once-per", "run the command only until it has succeeded in this `period`, such as 1h", setPeriod(&period))
+	table := flags.String("once-table", string(once.DefaultTable), "the `table` that records the periods; it is created if it is missing")
 	return func(in invocation) error {
 		if len(in.args) != 1 || len(in.rest) == 0 {
 			return usageError("run takes a name, then --, then a command; run applock run -h")
@@ -49,6 +58,10 @@ func run(flags *flag.FlagSet) func(invocation) error {
 			return usageError("-slots must be at least 1")
 		} else if heartbeat == 0 {
 			return usageError("-heartbeat must be more than 0")
+		} else if period != 0 && *slots > 1 {
+			return usageError("-once-per runs one command at a time, so it takes no -slots")
+		} else if period == 0 && *table != string(once.DefaultTable) {
+			return usageError("-once-table needs -once-per")
 		}
 		if _, err := exec.LookPath(in.rest[0]); err != nil {
 			return cannotStart(err)
@@ -66,17 +79,11 @@ func run(flags *flag.FlagSet) func(invocation) error {
 		if err := r.check(); err != nil {
 			return err
 		}
-		held, err := r.await(timeout)
-		if err != nil {
-			return err
+		j := job{in.rest, grace, *leave}
+		if period != 0 {
+			return r.oncePer(period, once.Table(*table), timeout, j)
 		}
-		outcome := job{in.rest, grace, *leave}.supervise(held.Context())
-		if err := held.Release(); errors.Is(err, applock.ErrLockLost) {
-			return exitError{exitLost, err}
-		} else if err != nil {
-			warn(err)
-		}
-		return outcome
+		return r.hold(context.Background(), timeout, j)
 	}
 }
 

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"encoding/json"
 	"fmt"
 	"strconv"
 	"strings"
@@ -20,4 +21,12 @@ func printable(text string) string {
 		}
 	}
 	return safe.String()
+}
+
+func printJSON[T any](value T) error {
+	line, err := json.Marshal(value)
+	if err == nil {
+		_, err = fmt.Println(printable(string(line)))
+	}
+	return err
 }
