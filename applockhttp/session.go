@@ -7,6 +7,7 @@ import (
 	"net"
 	"net/http"
 	"slices"
+	"time"
 
 	"github.com/gorm-applock/applock"
 	"github.com/gorm-applock/applock/internal/httpx"
@@ -25,7 +26,9 @@ func (m *middleware) serveInSession(w http.ResponseWriter, r *http.Request, next
 	default:
 		m.Report(r, err)
 		if stream.status >= http.StatusOK && stream.status < http.StatusBadRequest {
-			panic(http.ErrAbortHandler) // or the client would take the response for complete
+			// The client must not take the response for complete, even if outer middleware recovers.
+			_ = http.NewResponseController(w).SetWriteDeadline(time.Unix(1, 0))
+			panic(http.ErrAbortHandler)
 		}
 	}
 }
