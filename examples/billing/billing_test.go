@@ -2,13 +2,13 @@ package main
 
 import (
 	"context"
+	"errors"
 	"io"
 	"log/slog"
 	"net"
 	"net/http"
 	"net/http/httptest"
 	"os"
-	"strconv"
 	"strings"
 	"sync"
 	"testing"
@@ -16,17 +16,28 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"gorm.io/gorm"
 
 	"github.com/gorm-applock/applock"
 	"github.com/gorm-applock/applock/applocktest"
+	"github.com/gorm-applock/applock/examples/internal/demo"
 	"github.com/gorm-applock/applock/internal/testdb"
 	"github.com/gorm-applock/applock/outbox"
 	"github.com/gorm-applock/applock/slogapplock"
 )
 
-func TestMain(m *testing.M) { os.Exit(testdb.Main(m)) }
+func TestMain(m *testing.M) {
+	if providerURL := demo.Role(); providerURL != "" {
+		demo.Main(func(dsn string) error { return race(dsn, providerURL) })
+		return
+	}
+	os.Exit(testdb.Main(m))
+}
 
-var chargeOf481 = Charge{InvoiceID: 481, Cents: 12500, Currency: "EUR"}
+var (
+	engines     = []testdb.Engine{testdb.SQLite, testdb.Postgres}
+	firstCharge = Charge{Invoice: 1, Cents: 12500, Currency: "EUR"}
+)
 
 // start runs the service until stop, or the end of the test.
 func start(t *testing.T, d *testdb.Database, payments http.Handler) (url string, stop func()) {
@@ -53,24 +64,33 @@ type answer struct {
 	replayed bool
 }
 
+func request(method, url, key, body string) (answer, error) {
+	r, err := http.NewRequest(method, url, strings.NewReader(body))
+	if err != nil {
+		return answer{}, err
+	}
+	r.Close = true
+	if key != "" {
+		r.Header.Set("Idempotency-Key", key)
+	}
+	response, err := http.DefaultClient.Do(r)
+	if err != nil {
+		return answer{}, err
+	}
+	text, err := io.ReadAll(response.Body)
+	return answer{response.StatusCode, string(text), response.Header.Get("Idempotent-Replayed") == "true"}, errors.Join(err, response.Body.Close())
+}
+
 func send(t *testing.T, method, url, key string) answer {
 	t.Helper()
-	request, err := http.NewRequestWithContext(t.Context(), method, url, nil)
-	if !assert.NoError(t, err) {
-		return answer{}
-	}
-	request.Close = true
-	if key != "" {
-		request.Header.Set("Idempotency-Key", key)
-	}
-	response, err := http.DefaultClient.Do(request)
-	if !assert.NoError(t, err) {
-		return answer{}
-	}
-	defer func() { _ = response.Body.Close() }()
-	body, err := io.ReadAll(response.Body)
+	a, err := request(method, url, key, `{"cents": 12500}`)
 	assert.NoError(t, err)
-	return answer{response.StatusCode, string(body), response.Header.Get("Idempotent-Replayed") == "true"}
+	return a
+}
+
+func draft(t *testing.T, url string) {
+	t.Helper()
+	require.Equal(t, http.StatusCreated, send(t, http.MethodPost, url+"/invoices", "draft").status)
 }
 
 func post(t *testing.T, url, invoice, key string) answer {
@@ -92,16 +112,17 @@ func TestRetryChargesOnce(t *testing.T) {
 	testdb.Each(t, func(t *testing.T, d *testdb.Database) {
 		payments := &provider{}
 		url, stop := start(t, d, payments)
-		const finalized = `{"id":481,"cents":12500,"currency":"EUR","status":"finalized"}` + "\n"
-		require.Equal(t, answer{http.StatusOK, finalized, false}, post(t, url, "481", "k1"))
-		assert.Equal(t, answer{http.StatusOK, finalized, true}, post(t, url, "481", "k1"))
-		assert.Equal(t, http.StatusConflict, post(t, url, "481", "k2").status)
-		assert.Equal(t, http.StatusUnprocessableEntity, post(t, url, "482", "k1").status)
-		assert.Equal(t, http.StatusBadRequest, post(t, url, "482", "").status)
-		assert.Equal(t, http.StatusBadRequest, post(t, url, "0", "k3").status)
+		draft(t, url)
+		const finalized = `{"number":1,"cents":12500,"currency":"EUR","status":"finalized"}` + "\n"
+		require.Equal(t, answer{http.StatusOK, finalized, false}, post(t, url, "1", "k1"))
+		assert.Equal(t, answer{http.StatusOK, finalized, true}, post(t, url, "1", "k1"))
+		assert.Equal(t, http.StatusConflict, post(t, url, "1", "k2").status)
+		assert.Equal(t, http.StatusUnprocessableEntity, post(t, url, "2", "k1").status)
+		assert.Equal(t, http.StatusBadRequest, post(t, url, "2", "").status)
+		assert.Equal(t, http.StatusBadRequest, post(t, url, "x", "k3").status)
 		assert.Equal(t, http.StatusNotFound, post(t, url, "7", "k4").status)
 
-		require.NoError(t, d.Open(t).Create(&Invoice{ID: 8, Tenant: "other", Cents: 1, Status: "draft"}).Error)
+		require.NoError(t, d.Open(t).Create(&Invoice{Number: 8, Tenant: "other", Cents: 1, Status: "draft"}).Error)
 		assert.Equal(t, http.StatusNotFound, post(t, url, "8", "k5").status)
 
 		metrics := send(t, http.MethodGet, url+"/metrics", "").body
@@ -111,35 +132,11 @@ func TestRetryChargesOnce(t *testing.T) {
 
 		stop()
 		url, _ = start(t, d, payments)
-		assert.Equal(t, answer{http.StatusOK, finalized, true}, post(t, url, "481", "k1"))
-		assert.Equal(t, http.StatusConflict, post(t, url, "481", "k6").status)
+		assert.Equal(t, answer{http.StatusOK, finalized, true}, post(t, url, "1", "k1"))
+		assert.Equal(t, http.StatusConflict, post(t, url, "1", "k6").status)
 		awaitRelay(t, d)
-		assert.Equal(t, []Charge{chargeOf481}, payments.list())
-	})
-}
-
-func TestRaceOnTwoReplicasChargesOnce(t *testing.T) {
-	testdb.Each(t, func(t *testing.T, d *testdb.Database) {
-		payments := &provider{}
-		var urls [2]string
-		for i := range urls {
-			urls[i], _ = start(t, d, payments)
-			require.Equal(t, http.StatusOK, send(t, http.MethodGet, urls[i]+"/metrics", "").status)
-		}
-		var wg sync.WaitGroup
-		statuses := make([]int, 12)
-		for i := range statuses {
-			wg.Go(func() { statuses[i] = post(t, urls[i%2], "481", strconv.Itoa(i)).status })
-		}
-		wg.Wait()
-		counts := map[int]int{}
-		for _, status := range statuses {
-			counts[status]++
-		}
-		assert.Equal(t, map[int]int{http.StatusOK: 1, http.StatusConflict: 11}, counts)
-		awaitRelay(t, d)
-		assert.Equal(t, []Charge{chargeOf481}, payments.list())
-	})
+		assert.Equal(t, []Charge{firstCharge}, payments.list())
+	}, engines...)
 }
 
 func TestLostAnswerOfProviderChargesOnce(t *testing.T) {
@@ -151,10 +148,11 @@ func TestLostAnswerOfProviderChargesOnce(t *testing.T) {
 			w.WriteHeader(http.StatusBadGateway)
 		}
 	}))
-	require.Equal(t, http.StatusOK, post(t, url, "481", "k").status)
+	draft(t, url)
+	require.Equal(t, http.StatusOK, post(t, url, "1", "k").status)
 	awaitRelay(t, d)
 	assert.Len(t, calls, 2)
-	assert.Equal(t, []Charge{chargeOf481}, payments.list())
+	assert.Equal(t, []Charge{firstCharge}, payments.list())
 }
 
 func TestReceiptFollowsAfterItsDelay(t *testing.T) {
@@ -162,12 +160,13 @@ func TestReceiptFollowsAfterItsDelay(t *testing.T) {
 	d, payments := testdb.New(t, testdb.SQLite), &provider{}
 	url, _ := start(t, d, payments)
 	began := time.Now()
-	require.Equal(t, http.StatusOK, post(t, url, "481", "k").status)
+	draft(t, url)
+	require.Equal(t, http.StatusOK, post(t, url, "1", "k").status)
 	require.Eventually(t, func() bool {
-		return strings.Contains(send(t, http.MethodGet, url+"/provider/receipts", "").body, "481")
+		return strings.Contains(send(t, http.MethodGet, url+"/provider/receipts", "").body, "12500")
 	}, 30*time.Second, 20*time.Millisecond)
 	assert.GreaterOrEqual(t, time.Since(began), receiptDelay)
-	assert.Equal(t, []Charge{chargeOf481}, payments.list())
+	assert.Equal(t, []Charge{firstCharge}, payments.list())
 }
 
 func TestRedirectIsNoCharge(t *testing.T) {
@@ -180,22 +179,30 @@ func TestRedirectIsNoCharge(t *testing.T) {
 	require.ErrorContains(t, sendToProvider(server.URL+"/old")(t.Context(), outbox.Message{ID: "1", Topic: "charge"}), "302")
 }
 
+func withDraft(t *testing.T, db *gorm.DB) billing {
+	require.NoError(t, migrate(db))
+	b := newBilling(db)
+	_, err := b.draft(t.Context(), "acme", 12500)
+	require.NoError(t, err)
+	return b
+}
+
 func TestFailureLeavesDraft(t *testing.T) {
 	t.Parallel()
 	db, recorder := testdb.New(t, testdb.SQLite).Open(t), applocktest.NewRecorder(t)
-	require.NoError(t, db.Use(applock.New(recorder)))
-	require.NoError(t, prepare(db))
+	require.NoError(t, db.Use(applock.New(applock.JoinContext(), recorder)))
+	b := withDraft(t, db)
 
-	recorder.FailNext("invoice:481", applock.ErrTimeout)
-	_, err := finalize(db, demoTenant, 481)
+	recorder.FailNext("invoice:acme:1", applock.ErrTimeout)
+	_, err := b.finalize(t.Context(), "acme", 1)
 	require.ErrorIs(t, err, applock.ErrTimeout)
 
 	require.NoError(t, db.Migrator().DropTable(string(outboxTable)))
-	_, err = finalize(db, demoTenant, 481)
+	_, err = b.finalize(t.Context(), "acme", 1)
 	require.ErrorContains(t, err, string(outboxTable))
 
-	var invoice Invoice
-	require.NoError(t, db.First(&invoice, 481).Error)
+	invoice, err := b.invoices.get(t.Context(), "acme", 1)
+	require.NoError(t, err)
 	assert.Equal(t, "draft", invoice.Status)
 }
 
@@ -206,9 +213,9 @@ func TestWarningNamesThisExample(t *testing.T) {
 	observer, err := slogapplock.New(slogapplock.Config{Logger: slog.New(slog.NewTextHandler(&log, nil)), SlowWait: time.Nanosecond})
 	require.NoError(t, err)
 	db := testdb.New(t, testdb.SQLite).Open(t)
-	require.NoError(t, db.Use(applock.New(applock.Observe(observer))))
-	require.NoError(t, prepare(db))
-	_, err = finalize(db, demoTenant, 481)
+	require.NoError(t, db.Use(applock.New(applock.JoinContext(), applock.Observe(observer))))
+	b := withDraft(t, db)
+	_, err = b.finalize(t.Context(), "acme", 1)
 	require.NoError(t, err)
-	assert.Regexp(t, `caller=\S*examples/billing/billing\.go:\d+ resource=invoice:481`, log.String())
+	assert.Regexp(t, `caller=\S*examples/billing/usecases\.go:\d+ resource=invoice:acme:1`, log.String())
 }

@@ -1,5 +1,5 @@
-// Billing is an HTTP service that finalizes an invoice and charges it once, however often the
-// request is sent. billing.go is the part to copy.
+// Billing is a layered HTTP service that finalizes an invoice and charges it once, however often the
+// request is sent. README.md says what to copy.
 package main
 
 import (
@@ -20,7 +20,6 @@ import (
 	"github.com/gorm-applock/applock"
 	"github.com/gorm-applock/applock/examples/internal/demo"
 	"github.com/gorm-applock/applock/once"
-	"github.com/gorm-applock/applock/once/oncehttp"
 	"github.com/gorm-applock/applock/outbox"
 	"github.com/gorm-applock/applock/slogapplock"
 )
@@ -32,12 +31,7 @@ const (
 )
 
 // TableName keeps these invoices apart from those of the other examples.
-func (Invoice) TableName() string { return "applock_demo_billing_invoices" }
-
-const demoTenant = "acme"
-
-// tenantOf stands for your authentication. Never take the tenant from an unchecked header.
-func tenantOf(*http.Request) string { return demoTenant }
+func (Invoice) TableName() string { return "applock_demo_billing_tenant_invoices" }
 
 func main() {
 	addr := flag.String("addr", "127.0.0.1:8481", "where to listen; the service has no authentication")
@@ -76,19 +70,16 @@ func run(ctx context.Context, db *gorm.DB, listener net.Listener, payments, rece
 	if err != nil {
 		return err
 	}
-	if err := db.Use(applock.New(applock.Observe(measure), applock.Observe(warn))); err != nil {
+	if err := db.Use(applock.New(applock.JoinContext(), applock.Observe(measure), applock.Observe(warn))); err != nil {
 		return err
 	}
-	if err := prepare(db.WithContext(ctx)); err != nil {
+	if err := errors.Join(applock.Check(db), migrate(db.WithContext(ctx))); err != nil {
 		return err
 	}
-	idempotent, err := oncehttp.New(db, oncehttp.Config{Scope: tenantOf, Table: onceTable})
+	mux, err := routes(db)
 	if err != nil {
 		return err
 	}
-
-	mux := http.NewServeMux()
-	mux.Handle("POST /invoices/{id}/finalize", idempotent(http.HandlerFunc(handleFinalize)))
 	mux.Handle("GET /metrics", metrics)
 	mux.Handle("/provider/charges", payments)
 	mux.Handle("/provider/receipts", receipts)
@@ -96,22 +87,8 @@ func run(ctx context.Context, db *gorm.DB, listener net.Listener, payments, rece
 	url := "http://" + listener.Addr().String()
 	relay := outboxTable.NewRelay(db, sendToProvider(url+"/provider"),
 		outbox.OnError(func(err error) { slog.Error("relaying failed", "error", err) }))
-	slog.Info("serving; invoices 481 and 482 exist", "url", url)
+	slog.Info("serving", "url", url)
 	return serve(ctx, listener, mux, relay)
-}
-
-// prepare creates what is missing and resets nothing, so a restart charges nothing again.
-func prepare(db *gorm.DB) error {
-	if err := errors.Join(applock.Check(db, &Invoice{}), db.AutoMigrate(&Invoice{}), onceTable.Migrate(db), outboxTable.Migrate(db)); err != nil {
-		return err
-	}
-	// The locks keep replicas that start together from both finding an invoice missing.
-	return applock.WithAppLocks(db, []string{"invoice:481", "invoice:482"}, func(tx *gorm.DB) error {
-		if err := tx.FirstOrCreate(&Invoice{ID: 481, Tenant: demoTenant, Cents: 12500, Currency: "EUR", Status: "draft"}).Error; err != nil {
-			return err
-		}
-		return tx.FirstOrCreate(&Invoice{ID: 482, Tenant: demoTenant, Cents: 990, Currency: "EUR", Status: "draft"}).Error
-	})
 }
 
 // serve stops the relay and then lets running requests finish. What they queue waits in the
