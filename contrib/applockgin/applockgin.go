@@ -5,11 +5,14 @@ package applockgin
 import (
 	"context"
 	"errors"
+	"log/slog"
 	"net/http"
+	"sync"
 
 	"github.com/gin-gonic/gin"
 	"gorm.io/gorm"
 
+	"github.com/gorm-applock/applock"
 	"github.com/gorm-applock/applock/applockhttp"
 )
 
@@ -20,6 +23,7 @@ import (
 // stored for the key. If the handler wrote a status of 400 or more, that answer is sent. Otherwise
 // outer middleware can render the error, and the status is 500 unless it sets another.
 func Wrap(middleware func(http.Handler) http.Handler) gin.HandlerFunc {
+	var checked sync.Once
 	return func(c *gin.Context) {
 		outer, request := c.Writer, c.Request
 		// Outer middleware must not get the buffer, or a context whose transaction has ended.
@@ -35,6 +39,9 @@ func Wrap(middleware func(http.Handler) http.Handler) gin.HandlerFunc {
 			if w == http.ResponseWriter(outer) { // the request passes through
 				c.Next()
 				return nil
+			}
+			if Tx(c) != nil {
+				checked.Do(func() { warnWithoutFallback(c) })
 			}
 			status, err = next(c, w)
 			return err
@@ -65,8 +72,11 @@ func next(c *gin.Context, w http.ResponseWriter) (status int, err error) {
 		err = c.Errors.Last()
 	case c.IsAborted() && !c.GetBool(answeredKey):
 		err = errAborted
-	default:
+	case inTransaction || inner.Written():
 		inner.WriteHeaderNow()
+		return 0, nil
+	default: // the answer can still change, as for a lost lock
+		inner.ResponseWriter.WriteHeader(inner.status)
 		return 0, nil
 	}
 	if !inTransaction || inner.status >= http.StatusBadRequest {
@@ -76,6 +86,16 @@ func next(c *gin.Context, w http.ResponseWriter) (status int, err error) {
 		_ = c.Error(err) // or nothing would explain the 500
 	}
 	return http.StatusInternalServerError, err
+}
+
+// warnWithoutFallback is for services that pass c itself to their repositories.
+func warnWithoutFallback(c *gin.Context) {
+	// Run refuses a plugin that puts no transactions in contexts.
+	err := applock.Run(context.Background(), Tx(c).Session(&gorm.Session{DryRun: true}), "applockgin", func(context.Context) error { return nil })
+	if err == nil && c.Value(contextKey{}) == nil {
+		slog.WarnContext(c.Request.Context(), "applockgin: a repository that is given the *gin.Context writes outside the transaction; "+
+			"set the engine's ContextWithFallback, or always pass c.Request.Context()", "route", c.FullPath())
+	}
 }
 
 type contextKey struct{}
@@ -88,6 +108,6 @@ func Context(r *http.Request) *gin.Context {
 
 // Tx returns the request's transaction, or nil if it has none.
 //
-// Under applock.JoinContext the transaction is also in c.Request.Context(). It is not in c itself,
-// unless the engine has ContextWithFallback.
+// Under [applock.JoinContext] or [applock.BindContext] the transaction is also in c.Request.Context().
+// It is in c itself only if the engine has ContextWithFallback; without that, [Wrap] logs one warning.
 func Tx(c *gin.Context) *gorm.DB { return applockhttp.Tx(c.Request) }

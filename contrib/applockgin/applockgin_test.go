@@ -5,10 +5,13 @@ import (
 	"crypto/rand"
 	"errors"
 	"io"
+	"log"
 	"net/http"
 	"os"
 	"strconv"
+	"strings"
 	"testing"
+	"time"
 
 	"github.com/gin-gonic/gin"
 	"github.com/stretchr/testify/assert"
@@ -135,6 +138,30 @@ func TestNamesFromGinsContext(t *testing.T) {
 	require.Equal(t, 204, s.Post("/", "").Status)
 }
 
+func TestGinsOwnContextJoinsOrIsWarnedOf(t *testing.T) {
+	defer log.SetOutput(os.Stderr)
+	for _, c := range []struct{ joins, fallback bool }{{false, false}, {true, false}, {true, true}} {
+		var logged strings.Builder
+		log.SetOutput(&logged) // which slog writes to by default
+		var opts []applock.Option
+		if c.joins {
+			opts = append(opts, applock.JoinContext())
+		}
+		s, router := testweb.New(t, testdb.New(t, testdb.SQLite), opts...), gin.New()
+		router.ContextWithFallback = c.fallback
+		router.POST("/", applockgin.Wrap(s.Once()), func(g *gin.Context) {
+			if c.fallback {
+				s.Write(g, s.DB.WithContext(g))
+			}
+			g.Status(500)
+		})
+		s.Start(router)
+		require.Equal(t, 500, s.Post("/", "k").Status)
+		require.Zero(t, s.Effects())
+		require.Equal(t, c.joins && !c.fallback, strings.Contains(logged.String(), "ContextWithFallback"))
+	}
+}
+
 func TestSessionStreams(t *testing.T) {
 	testdb.Each(t, func(t *testing.T, d *testdb.Database) {
 		s, router := testweb.New(t, d), gin.New()
@@ -150,4 +177,24 @@ func TestSessionStreams(t *testing.T) {
 		require.Equal(t, 202, response.StatusCode)
 		require.Equal(t, 503, s.Post("/accounts/1", "").Status)
 	}, testdb.Postgres, testdb.MySQL, testdb.SQLServer)
+}
+
+func TestLostSessionLockIsNoSuccess(t *testing.T) {
+	for _, written := range []bool{false, true} {
+		proxied, proxy := testdb.New(t, testdb.Postgres).Proxied(t)
+		s, router := testweb.New(t, proxied, applock.Heartbeat(200*time.Millisecond)), gin.New()
+		router.POST("/accounts/:id", gin.RecoveryWithWriter(io.Discard), applockgin.Wrap(s.Lock(applockhttp.Config{Session: true})), func(c *gin.Context) {
+			if written {
+				c.String(200, "paid")
+			}
+			proxy.Cut()
+			<-c.Request.Context().Done()
+		})
+		s.Start(router)
+		if a := s.Post("/accounts/1", ""); written {
+			require.Error(t, a.Err)
+		} else {
+			require.Equal(t, 503, a.Status)
+		}
+	}
 }

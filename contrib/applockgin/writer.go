@@ -11,7 +11,7 @@ import (
 // writer is a gin.ResponseWriter for the middleware's own. Like gin's, it lets the status change
 // until the first write.
 type writer struct {
-	// ResponseWriter serves only CloseNotify and Pusher.
+	// ResponseWriter is the outer one, which serves CloseNotify and Pusher.
 	gin.ResponseWriter
 	w            http.ResponseWriter
 	status, size int

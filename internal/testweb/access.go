@@ -20,7 +20,19 @@ type Access struct {
 // Accesses are all the ways.
 var Accesses = map[string]Access{
 	"Tx": {handle: func(_ context.Context, _, tx *gorm.DB) *gorm.DB { return tx }},
+	"JoinContext": {
+		[]applock.Option{applock.JoinContext()},
+		func(ctx context.Context, db, _ *gorm.DB) *gorm.DB { return db.WithContext(ctx) },
+	},
+	"BindContext": {
+		[]applock.Option{applock.BindContext(func(ctx context.Context, tx *gorm.DB) context.Context { return context.WithValue(ctx, ownKey{}, tx) })},
+		func(ctx context.Context, _, _ *gorm.DB) *gorm.DB {
+			return ctx.Value(ownKey{}).(*gorm.DB).WithContext(ctx)
+		},
+	},
 }
+
+type ownKey struct{}
 
 // Each runs test on each engine and with each access. The service has a pool of one, so a
 // statement outside the transaction never returns.

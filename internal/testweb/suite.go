@@ -109,6 +109,7 @@ func (f Framework) testHangUp(t *testing.T, s *Service, stack []Middleware) {
 func (f Framework) testBusy(t *testing.T, d *testdb.Database) {
 	s := New(t, d)
 	s.Start(f.Router([]Middleware{s.Lock(applockhttp.Config{Options: []applock.Option{applock.Timeout(0)}})}, s.Write))
+	//applock:ignore the rival only holds the name
 	require.NoError(t, applock.WithAppLock(s.Rival, "account:7", func(*gorm.DB) error {
 		a := s.Post("/accounts/7/ok", "")
 		require.Equal(t, 503, a.Status)
