@@ -1,11 +1,13 @@
 package applock
 
 import (
-	"crypto/rand"
 	"errors"
+	"fmt"
 
 	"gorm.io/gorm"
 
+	"github.com/gorm-applock/applock/internal/engine"
+	"github.com/gorm-applock/applock/internal/gormx"
 	"github.com/gorm-applock/applock/internal/txn"
 	"github.com/gorm-applock/applock/internal/write"
 )
@@ -14,8 +16,9 @@ import (
 // of the models, another plugin that has replaced the callbacks of their writes, a server or
 // principal that refuses locks, and a server or proxy that grants a lock to everybody.
 //
-// It takes and releases one lock on a random name. If the pool has a spare connection, Check
-// requests the same name on it, and returns [ErrUnsupported] if that is granted too.
+// On each source of the database it takes a random name as a transaction's lock, and as a session
+// lock where there can be one. If the pool has a spare connection, Check requests the same name on it,
+// and returns [ErrUnsupported] if that is granted too.
 func Check(db *gorm.DB, models ...any) error {
 	p, err := pluginOf(db)
 	if err != nil {
@@ -30,14 +33,33 @@ func Check(db *gorm.DB, models ...any) error {
 		}
 		errs = append(errs, err)
 	}
-	return errors.Join(append(errs, checkServer(db))...)
+	return errors.Join(append(errs, checkSources(db))...)
 }
 
+// checkSources checks the server that db writes to, and those of dbresolver's other tables. Those may be
+// databases in which nothing locks, so there only a lock that would exclude nobody is a fault.
+func checkSources(db *gorm.DB) error {
+	err := checkServer(db)
+	if gormx.InTransaction(db) {
+		return err
+	}
+	for _, name := range gormx.ResolverNames(db) {
+		other := checkServer(gormx.Reset(db).Table(name))
+		if errors.Is(other, ErrUnsupported) && !errors.Is(other, engine.ErrReadOnly) {
+			err = errors.Join(err, fmt.Errorf("the source of %s: %w", name, other))
+		}
+	}
+	return err
+}
+
+// checkServer needs to try only one of a table's sources: each request makes sure that they share their locks.
 func checkServer(db *gorm.DB) error {
-	unobserved := setting(func(c *config) { c.Observers, c.Intercepts, c.Strict, c.Timeout, c.Retries = nil, nil, false, 0, 0 })
-	c, err := newCall(db, []string{"applock:check:" + rand.Text()}, []Option{unobserved}, callKind{})
+	c, err := newCall(db, nil, nil, callKind{})
 	if err != nil || db.DryRun {
 		return err
 	}
-	return txn.Check(c.Attempt, c.db)
+	if err := txn.Check(txn.Probe(c.Attempt), c.db); err != nil {
+		return err
+	}
+	return txn.CheckSession(&c.plugin.sessions, txn.Probe(c.Attempt))
 }

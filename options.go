@@ -201,3 +201,13 @@ func Intercept(fn func(ctx context.Context, locks []Claim) error) Option {
 	intercept := func(ctx context.Context, locks []lock.Lock) error { return fn(ctx, claimsOf(locks)) }
 	return setting(func(c *config) { c.Intercepts = append(slices.Clip(c.Intercepts), intercept) })
 }
+
+// SingleWriter is an option of [New] for a cluster whose nodes all take writes, such as Galera. It
+// promises that every client reaches the same node, and that a change of node closes the connections to
+// the old one. Each node has locks of its own, so without it such a cluster is refused with
+// [ErrUnsupported]. If clients use several nodes, use [LockTable].
+//
+// It also turns off the warning about a MariaDB server that replicates from another and takes writes.
+func SingleWriter() Option {
+	return pluginSetting("SingleWriter", func(c *config) { c.SingleWriter = true })
+}

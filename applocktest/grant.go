@@ -67,6 +67,9 @@ func (granting) CurrentReads(context.Context, engine.Conn, sql.IsolationLevel) (
 	return nil, nil
 }
 
+func (granting) Fold(key lock.Key) lock.Key                            { return key }
+func (granting) Renumber(context.Context, engine.Conn) error           { return nil }
+func (granting) DefersBegin(context.Context, engine.Conn) bool         { return false }
 func (granting) CheckOpen(context.Context, engine.Conn, error) error   { return nil }
 func (granting) Reset(context.Context, engine.Conn, engine.Ended) bool { return true }
 func (g granting) EarlyRelease() (engine.Release, error)               { return g.ReleaseSession, nil }
@@ -79,7 +82,7 @@ func (granting) CheckSession(context.Context, engine.Conn, lock.Key, time.Durati
 	return true, nil
 }
 
-func (granting) CheckFence(context.Context, engine.Conn, lock.Key) (held, fenced bool, _ error) {
+func (granting) CheckFence(context.Context, engine.Conn, lock.Key, lock.Key) (held, fenced bool, _ error) {
 	return true, true, nil
 }
 

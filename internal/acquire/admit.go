@@ -4,6 +4,8 @@ import (
 	"cmp"
 	"context"
 	"database/sql"
+	"database/sql/driver"
+	"errors"
 	"slices"
 
 	"github.com/gorm-applock/applock/internal/engine"
@@ -17,10 +19,15 @@ import (
 // undo gives that connection back. After a grant h keeps its place in the queue until it ends.
 func (h *Holder) Admit(a *Attempt, try func([]lock.Lock) (engine.Answer, error), undo func(inDoubt bool)) (Result, error) {
 	tryOrUndo := func(locks []lock.Lock) (answer engine.Answer, err error) {
-		err = gormx.RetryBadConn(a.DB, func() (err error) {
+		_ = gormx.RetryBadConn(a.DB, func() error {
 			answer, err = try(locks)
+			// The pool's next connection may be to the new primary.
+			demoted := errors.Is(answer.Cause, engine.ErrReadOnly) && (a.mayQueue() || a.Owner == engine.Session)
 			if err != nil || !answer.Granted() {
-				undo(err != nil)
+				undo(err != nil || demoted)
+			}
+			if demoted {
+				return driver.ErrBadConn
 			}
 			return err
 		})
@@ -100,7 +107,7 @@ func (h *Holder) admitCandidates(a *Attempt, try func([]lock.Lock) (engine.Answe
 // refusal's index is into the attempt's locks. An error is the engine's, for [Attempt.Failure].
 func (h *Holder) Ask(ctx context.Context, a *Attempt, c engine.Conn, r engine.Request) (engine.Answer, error) {
 	r.Owner, r.AllowStale, r.Wait = a.Owner, r.AllowStale || a.AllowStale, a.ServerWait()
-	r.Announce = a.Announce
+	r.Announce, r.SingleWriter = a.Announce, a.SingleWriter
 	c.Shown = cmp.Or(c.Shown, &h.shown)
 	if a.Picks() {
 		r.Wait, r.Limit, r.Holds = 0, max(a.limit, 1), h.Holds
@@ -111,6 +118,9 @@ func (h *Holder) Ask(ctx context.Context, a *Attempt, c engine.Conn, r engine.Re
 	answer, err := a.Engine.Acquire(ctx, c, r)
 	if err != nil {
 		return answer, err
+	}
+	if answer.Warning != "" {
+		a.Warn(answer.Warning)
 	}
 	if answer.Granted() && r.Announce {
 		if answer.Taken != nil {

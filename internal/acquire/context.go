@@ -1,7 +1,6 @@
 package acquire
 
 import (
-	"context"
 	"errors"
 	"slices"
 
@@ -9,16 +8,13 @@ import (
 	"github.com/gorm-applock/applock/internal/lock"
 )
 
-type holdersKey struct{}
+// SessionKey is the key of a context's innermost session lock, which is a [SessionLock].
+type SessionKey struct{}
 
-// WithHolder returns a context for work that runs under h's session lock.
-func WithHolder(ctx context.Context, h *Holder) context.Context {
-	return context.WithValue(ctx, holdersKey{}, append(slices.Clip(holdersOf(ctx)), h))
-}
-
-func holdersOf(ctx context.Context) []*Holder {
-	holders, _ := ctx.Value(holdersKey{}).([]*Holder)
-	return holders
+// SessionLock is a session lock under which work runs.
+type SessionLock interface {
+	// Holders returns its own holder, and those of the session locks under which it was taken.
+	Holders() []*Holder
 }
 
 // ErrHeldByContext is the cause of a deadlock with the caller's own session lock.
@@ -27,10 +23,11 @@ var ErrHeldByContext = errors.New("the context already holds this name as a sess
 // checkContextHolders refuses a request that would wait for its own caller, in a cycle that the
 // server cannot see.
 func (a *Attempt) checkContextHolders() error {
-	holders := holdersOf(a.Ctx)
-	if len(holders) == 0 || a.limit > 0 {
+	innermost, ok := a.Ctx.Value(SessionKey{}).(SessionLock)
+	if !ok || a.limit > 0 {
 		return nil
 	}
+	holders := innermost.Holders()
 	held := func(l lock.Lock) bool {
 		return slices.ContainsFunc(holders, func(h *Holder) bool { return h.Pool == a.Pool && h.Holds(l.Key) })
 	}

@@ -182,7 +182,7 @@ func (h *Holder) End() {
 	h.Pool.holders.Delete(h)
 	h.mu.Lock()
 	id, since, ctx, observers, grants := h.id, h.since, h.ctx, h.observers, h.grants
-	h.id, h.grants = 0, nil
+	h.id, h.grants, h.ctx = 0, nil, nil
 	h.mu.Unlock()
 	h.Pool.queue.Freed(maps.Keys(grants))
 	if id != 0 {

@@ -17,12 +17,13 @@ import (
 
 // Options are what the root package's options set.
 type Options struct {
-	Principal string
-	Timeout   time.Duration
-	Heartbeat time.Duration
-	Retries   int
-	Isolation sql.IsolationLevel
-	Semaphore Semaphore
+	Principal    string
+	Timeout      time.Duration
+	Heartbeat    time.Duration
+	Retries      int
+	Isolation    sql.IsolationLevel
+	Semaphore    Semaphore
+	SingleWriter bool
 	// JoinContext and BindContext put each transaction in its context.
 	JoinContext bool
 	BindContext func(context.Context, *gorm.DB) context.Context
@@ -52,7 +53,9 @@ type Request struct {
 	Options
 	// Locks are sorted and distinct.
 	Locks []lock.Lock
-	Owner engine.Owner
+	// Witness is one more lock, if any, for a Fence. No observer hears of it.
+	Witness []lock.Lock
+	Owner   engine.Owner
 	// Releasable marks an Acquire, which Release can undo.
 	Releasable bool
 	// Try marks a call that reports a busy name as no error, and so does not retry it.

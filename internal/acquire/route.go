@@ -5,6 +5,7 @@ import (
 	"database/sql"
 	"fmt"
 	"sync"
+	"sync/atomic"
 
 	"gorm.io/gorm"
 
@@ -17,12 +18,14 @@ import (
 
 // Pool is what the plugin keeps for one *sql.DB.
 type Pool struct {
-	DB       *sql.DB // nil if another plugin's wrapper hides it
-	Engine   engine.Engine
-	Traits   engine.Traits
-	queue    *queue.Queue
-	holders  sync.Map // *Holder to a func() bool that says whether it is still open
-	warnings sync.Map // messages that have been logged
+	DB      *sql.DB // nil if another plugin's wrapper hides it
+	Engine  engine.Engine
+	Traits  engine.Traits
+	queue   *queue.Queue
+	holders sync.Map // *Holder to a func() bool that says whether it is still open
+	// SourcesVerdict is set once it is known whether the pool shares its locks with dbresolver's other sources.
+	SourcesVerdict atomic.Pointer[error]
+	warnings       sync.Map // messages that have been logged
 }
 
 // HasSpareConnection reports whether the pool could give one now without waiting.

@@ -52,3 +52,9 @@ func (Defaults) CurrentReads(context.Context, Conn, sql.IsolationLevel) (func(st
 
 // AsText implements [RowReader].
 func (Defaults) AsText(string) string { return "" }
+
+// DefersBegin implements [Transactions].
+func (Defaults) DefersBegin(context.Context, Conn) bool { return false }
+
+// Fold implements [Sessions].
+func (Defaults) Fold(key lock.Key) lock.Key { return key }

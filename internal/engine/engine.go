@@ -67,6 +67,8 @@ type Release func(ctx context.Context, c Conn, l lock.Lock) (bool, error)
 type Transactions interface {
 	// Connect takes a connection of the pool, and returns when ctx ends.
 	Connect(ctx context.Context, db *sql.DB) (*sql.Conn, error)
+	// DefersBegin reports whether a connector may send BEGIN in one message with the locks. c has no transaction.
+	DefersBegin(ctx context.Context, c Conn) bool
 	// Begin calls begin, which starts a transaction on c. That may wait for a lock.
 	Begin(ctx context.Context, c Conn, wait time.Duration, begin func() error) (Answer, error)
 	Savepoints() Savepoints

@@ -2,6 +2,7 @@ package engine
 
 import (
 	"context"
+	"errors"
 	"time"
 
 	"github.com/gorm-applock/applock/internal/lock"
@@ -15,6 +16,8 @@ type Inspector interface {
 	// InspectAll lists those of all locks of the database. Where the server shows a hash, it
 	// looks for the name among known.
 	InspectAll(ctx context.Context, c Conn, known []lock.Key) ([]SessionInfo, error)
+	// Survey tells an operator how the server and its settings bear on locks.
+	Survey(ctx context.Context, c Conn) ([]Finding, error)
 }
 
 // IncompleteError names the grant or setting that would show more.
@@ -47,3 +50,27 @@ type ByHand struct {
 	// Take holds the lock exclusively until Release.
 	Take, Release string
 }
+
+// ErrListedOnReplica comes with a list that cannot show the primary's locks.
+var ErrListedOnReplica = IncompleteError{errors.New("this server is a replica or read-only, and does not know the primary's locks; connect to the primary")}
+
+// Finding is one thing that a survey found.
+type Finding struct {
+	Topic, Value string
+	// Advice is empty if there is nothing to do.
+	Advice string
+}
+
+// Advise returns f with advice, if that is needed.
+func (f Finding) Advise(needed bool, advice string) Finding {
+	if needed {
+		f.Advice = advice
+	}
+	return f
+}
+
+// Advice that is the same for each server.
+const (
+	AdvisePrimary     = "Connect to the primary: locks are refused here."
+	AdviseSynchronous = "If this server can fail over, make its commits synchronous. Otherwise a failover can lose committed work, and once and the outbox then do it again."
+)

@@ -35,6 +35,8 @@ type Request struct {
 	AllowStale bool
 	// NoParameters asks for a statement without any, which can share a message with BEGIN.
 	NoParameters bool
+	// SingleWriter says that all clients reach the same node of a cluster.
+	SingleWriter bool
 	// Announce lets other processes read the names.
 	Announce bool
 	// Limit, if set, makes Locks candidates, all in one mode: up to Limit of those that are free
@@ -77,6 +79,10 @@ type Answer struct {
 	Cause error
 	// Taken are the candidates that were granted, for a request with a Limit or a session lock.
 	Taken []lock.Lock
+	// AfterSnapshot says that the transaction's snapshot is older than the grant, though it has read nothing.
+	AfterSnapshot bool
+	// Warning, if any, is about the server.
+	Warning string
 }
 
 // Granted reports whether the locks are held.
@@ -86,7 +92,7 @@ func (a Answer) Granted() bool { return a.Code == Granted || a.Code == GrantedAf
 var ErrNoCode = fmt.Errorf("%w: the server sent no return code", lock.ErrInvalid)
 
 // ErrReadOnly is the cause of a replica's refusal.
-var ErrReadOnly = fmt.Errorf("%w: the database is read-only, and a lock on a replica excludes nobody on the primary", lock.ErrUnsupported)
+var ErrReadOnly = fmt.Errorf("%w: the database is a replica or read-only, and a lock there excludes nobody on the primary; connect to the primary", lock.ErrUnsupported)
 
 // OnReplica is a replica's refusal.
 var OnReplica = Answer{Code: Invalid, Cause: ErrReadOnly}

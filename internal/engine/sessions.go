@@ -9,11 +9,16 @@ import (
 
 // Sessions keeps session locks on a connection, once [Locks.Acquire] has granted them.
 type Sessions interface {
-	// CheckSession reports whether c holds key. heartbeat is the longest of its locks.
+	// Fold returns the same key for all that may be one lock at the server.
+	Fold(lock.Key) lock.Key
+	// Renumber comes before c takes a name that it has held before, so that Terminate can tell the two holds apart.
+	Renumber(ctx context.Context, c Conn) error
+	// CheckSession reports whether c holds key, or returns ErrReadOnly if its server is no longer the
+	// primary. heartbeat is the longest of its locks.
 	CheckSession(ctx context.Context, c Conn, key lock.Key, heartbeat time.Duration) (bool, error)
-	// CheckFence reports whether c holds key, and whether c's server has granted its companion to a
-	// transaction. It takes no lock.
-	CheckFence(ctx context.Context, c Conn, key lock.Key) (held, fenced bool, err error)
+	// CheckFence is CheckSession, and also reports whether c's server has granted witness to a
+	// transaction. It keeps no lock.
+	CheckFence(ctx context.Context, c Conn, key, witness lock.Key) (held, fenced bool, err error)
 	// RestartSession makes c usable after a statement has failed. The locks stay.
 	RestartSession(ctx context.Context, c Conn, heartbeat time.Duration) error
 	// ReleaseSession frees a lock, and reports whether it was held.
@@ -24,7 +29,11 @@ type Sessions interface {
 	Terminate(ctx context.Context, c Conn, s SessionInfo) (bool, error)
 }
 
-// FenceAnswer reads CheckFence's statements, which answer 1 for the lock, and 2 for both.
+// FenceAnswer reads the statements of CheckSession and CheckFence, which answer 1 for the lock, 2 for
+// both, and 3 on a server that is not the primary.
 func FenceAnswer(code int64, err error) (held, fenced bool, _ error) {
+	if err == nil && code == 3 {
+		err = ErrReadOnly
+	}
 	return err == nil && code > 0, err == nil && code == 2, err
 }

@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"math/rand/v2"
 	"slices"
 	"time"
 
@@ -10,7 +11,9 @@ import (
 // Shown is what a connection tells other processes about its locks. Only the goroutine that may
 // send statements uses it.
 type Shown struct {
-	// Since is when a connection was granted its first session lock.
+	// ID stands for the connection's session locks until it takes one of them again.
+	ID int64
+	// Since is when the connection began to wait, was granted its first session lock, or got a new ID.
 	Since time.Time
 	// SinceIsSet says that MySQL has been told.
 	SinceIsSet bool
@@ -19,6 +22,9 @@ type Shown struct {
 	Announces bool
 	Names     []lock.Key
 }
+
+// Renumber starts a new ID.
+func (s *Shown) Renumber() { s.ID, s.Since = rand.Int64N(1e18), time.Now() }
 
 // MaxAnnounced is more names than any server has room for.
 const MaxAnnounced = 16

@@ -3,6 +3,8 @@ package gormx
 import (
 	"database/sql"
 	"iter"
+	"reflect"
+	"slices"
 
 	"gorm.io/gorm"
 )
@@ -74,4 +76,38 @@ func StandsFor(db *gorm.DB, pool *sql.DB) iter.Seq[*sql.DB] {
 			Sources(empty)(yield)
 		}
 	}
+}
+
+// HasResolver reports whether dbresolver is registered.
+func HasResolver(db *gorm.DB) bool { return db.Plugins[ResolveCallback] != nil }
+
+// OnPool returns a copy of db, with its table, whose statement is on pool.
+func OnPool(db *gorm.DB, pool gorm.ConnPool) *gorm.DB {
+	db = db.WithContext(db.Statement.Context)
+	db.Statement.ConnPool = pool
+	return db
+}
+
+// SourcesOf lists the pools of [Sources], as if db were in no transaction.
+func SourcesOf(db *gorm.DB) (sources []*sql.DB) {
+	for source := range Sources(OnPool(db, db.ConnPool)) {
+		if source != nil && !slices.Contains(sources, source) {
+			sources = append(sources, source)
+		}
+	}
+	return sources
+}
+
+// ResolverNames lists the tables and names that have a resolver of their own. dbresolver exports only
+// their pools, and does not tell the sources from the replicas.
+func ResolverNames(db *gorm.DB) (names []string) {
+	resolver := reflect.Indirect(reflect.ValueOf(db.Plugins[ResolveCallback]))
+	if resolver.Kind() != reflect.Struct || resolver.FieldByName("resolvers").Kind() != reflect.Map {
+		return nil
+	}
+	for name := range resolver.FieldByName("resolvers").Seq() {
+		names = append(names, name.String())
+	}
+	slices.Sort(names)
+	return names
 }

@@ -1,6 +1,7 @@
 package lock
 
 import (
+	"crypto/rand"
 	"strconv"
 	"strings"
 )
@@ -37,3 +38,14 @@ func (k Key) Companion() Key {
 
 // IsCompanion reports whether k is the companion of some name.
 func (k Key) IsCompanion() bool { return strings.HasSuffix(k.Name, companionSuffix) }
+
+// NewWitness returns a name that nobody else uses. Whoever finds it held is on the same server, and
+// in the same database, as its holder.
+func NewWitness(principal string) Key {
+	return Key{Name: witnessPrefix + rand.Text(), Principal: principal}.Companion()
+}
+
+const witnessPrefix = "applock:witness:"
+
+// IsWitness reports whether k is from NewWitness.
+func (k Key) IsWitness() bool { return strings.HasPrefix(k.Name, witnessPrefix) }

@@ -6,7 +6,6 @@ import (
 	"errors"
 	"runtime"
 	"slices"
-	"strings"
 	"sync/atomic"
 	"time"
 
@@ -41,12 +40,14 @@ type conn struct {
 	// probing has room for the one request that probes for a lock of this connection.
 	probing chan struct{}
 	shown   engine.Shown
+	// releasedKeys are the names that it has released under its present ID.
+	releasedKeys map[lock.Key]bool
 
 	// The pool's mutex guards these.
 	shared, keeps bool
 	// users counts the handles, and the requests and releases that are under way.
 	users int
-	locks map[lock.Key]*heldLock // by folded key
+	locks map[lock.Key]*heldLock // by folded key: a connection holds only one of those, as it would be granted both
 	// handles stay until their release is answered.
 	handles map[*Handle]bool
 	// interval is the heartbeat's, once that runs.
@@ -59,13 +60,6 @@ type heldLock struct {
 	handles int
 	// probed is when the last probe that was granted began. The connection's probing guards it.
 	probed time.Time
-}
-
-// folded is the same for keys that may be one lock at the server: SQL Server finds a principal
-// however it is spelled. A connection holds only one of them, as it would be granted both.
-func folded(key lock.Key) lock.Key {
-	key.Principal = strings.ToLower(strings.TrimRight(key.Principal, " "))
-	return key
 }
 
 func (c *conn) connect(a *acquire.Attempt) (err error) {
@@ -154,6 +148,7 @@ func (c *conn) exchange(ctx context.Context, a *acquire.Attempt, send func(conte
 			select {
 			case done <- r:
 			case <-ctx.Done():
+				defer logPanic(a)
 				defer c.leave(a)
 				undo()
 			}

@@ -164,8 +164,11 @@ func TestNewRequestsAvoidAStalledConnection(t *testing.T) {
 	}, testdb.Postgres, testdb.MySQL)
 }
 
-func TestSpellingsOfAPrincipalDoNotShareAConnection(t *testing.T) {
+func TestSpellingsOfAPrincipalAreOneLockOnlyWhereTheServerSaysSo(t *testing.T) {
 	each(t, func(w *world) {
+		if w.Engine != testdb.SQLServer {
+			w.pool(w.db).SetMaxOpenConns(2)
+		}
 		h := w.lock(w.db, "job")
 		for _, spelling := range []string{"PUBLIC", "public "} {
 			principal := applock.Principal(spelling)
@@ -173,7 +176,7 @@ func TestSpellingsOfAPrincipalDoNotShareAConnection(t *testing.T) {
 		}
 		if w.Engine != testdb.SQLServer { // where they are two locks
 			w.lock(w.db, "job", applock.Principal("PUBLIC"))
-			assert.Equal(w, 2, w.pool(w.db).Stats().InUse)
+			assert.Equal(w, 1, w.pool(w.db).Stats().InUse)
 		}
 		assert.True(w, w.busy(w.rival, "job"))
 		assert.NoError(w, h.Release())

@@ -23,15 +23,18 @@ type Fence []*Handle
 // FenceOf returns the session locks of ctx. It leaves out outer ones that were released since, as
 // when one lock is exchanged for another.
 func FenceOf(ctx context.Context) (f Fence, err error) {
-	handles := handlesOf(ctx)
-	for _, h := range handles {
+	innermost := handleOf(ctx)
+	if innermost == nil {
+		return nil, errNoSessionLock
+	}
+	for _, h := range innermost.withOuter() {
 		if err := h.Lost(); err != nil {
 			return nil, err
 		} else if !h.released.Load() {
 			f = append(f, h)
 		}
 	}
-	if len(f) == 0 || f[len(f)-1] != handles[len(handles)-1] {
+	if len(f) == 0 || f[len(f)-1] != innermost {
 		return nil, errNoSessionLock
 	}
 	return f, nil
@@ -46,18 +49,18 @@ func (f Fence) Companions() []lock.Lock {
 	return lock.Normalize(locks)
 }
 
-// Confirm asks the server of each lock whether that is still held, and its companion too. If a
-// companion is not, stillHas says why the transaction does not have it, or returns nil: then the
+// Confirm asks the server of each lock whether that is still held, and the transaction's witness too.
+// If that is not, stillHas says why the transaction does not have it, or returns nil: then the
 // two are on different servers or databases.
-func (f Fence) Confirm(a *acquire.Attempt, stillHas func(companion lock.Key) error) error {
+func (f Fence) Confirm(a *acquire.Attempt, witness lock.Key, stillHas func() error) error {
 	var missing error
 	for _, h := range f {
-		if fenced, err := h.confirm(a); err != nil {
+		if fenced, err := h.confirm(a, witness); err != nil {
 			return err
 		} else if fenced || missing != nil {
 			continue // a loss of any other matters more
 		}
-		missing = stillHas(h.lock.Companion())
+		missing = stillHas()
 		if missing == nil && a.Pool != h.conn.Pool {
 			missing = errOtherDatabase
 		} else if missing == nil {
@@ -68,7 +71,7 @@ func (f Fence) Confirm(a *acquire.Attempt, stillHas func(companion lock.Key) err
 	return missing
 }
 
-func (h *Handle) confirm(a *acquire.Attempt) (bool, error) {
+func (h *Handle) confirm(a *acquire.Attempt, witness lock.Key) (bool, error) {
 	c := h.conn
 	if !c.useFor(h) {
 		return false, cmp.Or(h.Lost(), errNoSessionLock)
@@ -80,7 +83,7 @@ func (h *Handle) confirm(a *acquire.Attempt) (bool, error) {
 			return errNoSessionLock
 		}
 		return c.verify(ctx, func() (held bool, err error) {
-			held, fenced, err = c.server.CheckFence(ctx, c.on(h.attempt), h.lock.Key)
+			held, fenced, err = c.server.CheckFence(ctx, c.on(h.attempt), h.lock.Key, witness)
 			return held, err
 		})
 	}, func() {})

@@ -44,6 +44,10 @@ func TestFenceAfterASwitchoverThatLeavesConnectionsOpen(t *testing.T) {
 		require.NoError(w, err)
 		deposed := w.lock(w.use(db), "leader")
 		require.NoError(w, db.WithContext(deposed.Context()).Transaction(applock.Fence))
+		// This one has the companion on the old primary.
+		open := db.WithContext(deposed.Context()).Begin()
+		defer open.Rollback()
+		require.NoError(w, applock.Fence(open))
 
 		p.database.Store(w.Database)
 		w.lock(w.rival, "leader")

@@ -3,7 +3,6 @@ package session
 import (
 	"context"
 	"fmt"
-	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -17,8 +16,13 @@ type Handle struct {
 	attempt *acquire.Attempt
 	// endHold removes the lock from this process's records, once.
 	endHold func()
+	holder  *acquire.Holder
 	conn    *conn
 	lock    lock.Lock
+	// outer are the session locks under which it was taken, the innermost last.
+	outer atomic.Pointer[[]*Handle]
+	// scoped says that its context ends with the caller's.
+	scoped bool
 
 	ctx       context.Context
 	cancel    context.CancelCauseFunc
@@ -27,22 +31,11 @@ type Handle struct {
 	released  atomic.Bool
 }
 
-type handlesKey struct{}
-
-// handlesOf returns the session locks under which ctx was made, the innermost last.
-func handlesOf(ctx context.Context) []*Handle {
-	handles, _ := ctx.Value(handlesKey{}).([]*Handle)
-	return handles
-}
-
 // attach makes the handle for a lock that the connection holds, which is shared from then on.
 func (c *conn) attach(r *request, a *acquire.Attempt, l lock.Lock) (*Handle, error) {
-	h := &Handle{attempt: a, endHold: sync.OnceFunc(r.holder.End), conn: c, lock: l}
-	parent := a.Ctx
-	if !r.scoped {
-		parent = context.WithoutCancel(parent)
-	}
-	parent = context.WithValue(acquire.WithHolder(parent, r.holder), handlesKey{}, append(slices.Clip(handlesOf(parent)), h))
+	h := &Handle{endHold: sync.OnceFunc(r.holder.End), holder: r.holder, conn: c, lock: l}
+	parent := h.nest(a, r.scoped)
+	a = h.attempt
 
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -50,7 +43,7 @@ func (c *conn) attach(r *request, a *acquire.Attempt, l lock.Lock) (*Handle, err
 		return nil, context.Cause(c.ctx)
 	}
 	h.ctx, h.cancel = context.WithCancelCause(parent)
-	key := folded(l.Key)
+	key := c.server.Fold(l.Key)
 	if c.locks[key] == nil {
 		c.locks[key] = &heldLock{Lock: l}
 	}
@@ -91,6 +84,7 @@ func (h *Handle) lose(cause error) {
 func (h *Handle) Release() error {
 	h.releasing.Do(func() {
 		defer h.endHold()
+		defer h.forgetReleased()
 		h.unlock()
 	})
 	return h.Lost()

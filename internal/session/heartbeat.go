@@ -26,6 +26,7 @@ func (c *conn) heartbeat(a *acquire.Attempt) {
 		answered := make(chan struct{})
 		go func(a *acquire.Attempt) {
 			defer close(answered)
+			defer logPanic(a)
 			_ = c.inTurn(a.Ctx, func(ctx context.Context) error { return c.beat(ctx, a) })
 		}(a)
 		if !c.watch(last, answered) {

@@ -15,6 +15,9 @@ import (
 // notices a connection that has gone silent.
 const candidateStep = 5 * time.Second
 
+// candidateDial is how long it waits for a new connection.
+const candidateDial = 20 * time.Second
+
 var leadBackoff = acquire.Backoff{First: 50 * time.Millisecond, Limit: time.Second}
 
 // Lead is Run again and again, until fn returns without a loss or the context ends. The attempt's

@@ -26,6 +26,8 @@ type pool struct {
 	// opening has room for the one request that gets a connection to share.
 	opening chan struct{}
 	polling atomic.Int64
+	// proven is set once the server has confirmed a lock that it granted.
+	proven atomic.Bool
 
 	mu    sync.Mutex
 	conns []*conn
@@ -84,7 +86,7 @@ func (p *pool) join(locks []lock.Lock) (found *conn) {
 		if !c.shared || c.users == 0 || c.stalled() {
 			continue
 		}
-		if held := c.locks[folded(locks[0].Key)]; held == nil || !p.compatible(held.Lock, locks[0]) {
+		if held := c.locks[p.server.Fold(locks[0].Key)]; held == nil || !p.compatible(held.Lock, locks[0]) {
 			found = c
 			break
 		} else if found == nil || p.covers(held.Lock, locks[0]) {
@@ -120,7 +122,8 @@ func (p *pool) reserve(allowed func(unshared int) bool) *conn {
 		return nil
 	}
 	c := &conn{pool: p, users: 1, turn: make(chan struct{}, 1), closed: make(chan struct{}), faster: make(chan struct{}, 1),
-		probing: make(chan struct{}, 1), locks: map[lock.Key]*heldLock{}, handles: map[*Handle]bool{}}
+		probing: make(chan struct{}, 1), locks: map[lock.Key]*heldLock{}, handles: map[*Handle]bool{}, releasedKeys: map[lock.Key]bool{}}
+	c.shown.Renumber()
 	c.ctx, c.cancel = context.WithCancelCause(context.Background())
 	p.conns = append(p.conns, c)
 	return c

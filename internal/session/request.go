@@ -40,8 +40,9 @@ func (r *request) admit() (*Handle, acquire.Result, error) {
 		h := r.granted
 		context.AfterFunc(h.ctx, func() {
 			if h.Lost() != nil { // its owner may never call Release
+				defer logPanic(h.attempt)
+				defer func() { _ = h.Release() }()
 				h.endHold()
-				_ = h.Release()
 			}
 		})
 	}
@@ -57,6 +58,15 @@ func (r *request) step() *acquire.Attempt {
 	return r.attempt.Within(acquire.NewBudget(r.attempt.Ctx, r.stepTimeout))
 }
 
+// dialStep is step for getting a connection. A new one gets longer, as the driver may have to wait
+// out a frozen host before it tries the next in the DSN.
+func (r *request) dialStep() *acquire.Attempt {
+	if r.stepTimeout == 0 || r.pool.DB.Stats().Idle > 0 {
+		return r.step()
+	}
+	return r.attempt.Within(acquire.NewBudget(r.attempt.Ctx, candidateDial))
+}
+
 // ask tries on a shared connection. Then it waits at the server on a connection of its own, or, if
 // it can get none, tries again at intervals.
 func (r *request) ask(locks []lock.Lock) (engine.Answer, error) {
@@ -66,18 +76,23 @@ func (r *request) ask(locks []lock.Lock) (engine.Answer, error) {
 		return answer, err
 	}
 	for mayMove := true; err == nil && answer.Code == engine.TimedOut && a.Left() != 0; {
-		if c := r.pool.reserveForWait(); c == nil {
-			if !r.pause(locks) {
+		c := r.pool.reserveForWait()
+		if c == nil {
+			inTime := r.pause(locks)
+			if !inTime {
 				break
 			}
 			answer, err = r.try(locks)
-		} else if answer, err = r.askApart(c, locks, mayMove); errors.Is(err, acquire.ErrNoConnection) {
-			answer, err = engine.Answer{Code: engine.TimedOut}, nil // as the server has just answered
-		} else if answer.Granted() && r.granted == nil {
-			mayMove = false
-			answer, err = r.try(locks)
-		} else if !answer.Granted() && r.stepTimeout == 0 {
-			break
+		} else {
+			answer, err = r.askApart(c, locks, mayMove)
+			if errors.Is(err, acquire.ErrNoConnection) {
+				answer, err = engine.Answer{Code: engine.TimedOut}, nil // as the server has just answered
+			} else if answer.Granted() && r.granted == nil {
+				mayMove = false
+				answer, err = r.try(locks)
+			} else if !answer.Granted() && r.stepTimeout == 0 {
+				break
+			}
 		}
 		if answer.Granted() {
 			answer.Code = engine.GrantedAfterWait
@@ -106,14 +121,13 @@ func (r *request) try(locks []lock.Lock) (engine.Answer, error) {
 		locks[i].NoWait = true
 	}
 	for {
-		a := r.step()
-		c, opened, err := r.pool.connection(a, locks)
+		c, opened, err := r.pool.connection(r.dialStep(), locks)
 		if err != nil {
 			return engine.Answer{}, err
 		} else if c == nil {
 			return noConnection, nil
 		}
-		if answer, tryAnother, err := r.tryOn(c, opened, a, locks); !tryAnother {
+		if answer, tryAnother, err := r.tryOn(c, opened, r.step(), locks); !tryAnother {
 			return answer, err
 		}
 	}
@@ -196,9 +210,10 @@ func (r *request) askApart(c *conn, locks []lock.Lock, mayMove bool) (answer eng
 		}
 		c.leave(a)
 	}()
-	if err := c.connect(a); err != nil {
+	if err := c.connect(r.dialStep()); err != nil {
 		return answer, err
 	}
+	a = r.step()
 	ctx, cancel := a.ServerContext()
 	defer cancel()
 	answer, err = c.ask(ctx, r, a, locks)

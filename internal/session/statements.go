@@ -3,6 +3,7 @@ package session
 import (
 	"context"
 	"errors"
+	"fmt"
 	"slices"
 	"time"
 
@@ -26,7 +27,51 @@ func (c *conn) ask(ctx context.Context, r *request, a *acquire.Attempt, locks []
 	if a.Heartbeat > c.limitsFor {
 		c.limitsFor, request.Heartbeat = a.Heartbeat, a.Heartbeat
 	}
-	return r.holder.Ask(ctx, a, c.on(a), request)
+	if err := c.renumber(ctx, a, locks); err != nil {
+		return engine.Answer{}, err
+	}
+	answer, err := r.holder.Ask(ctx, a, c.on(a), request)
+	// The server may have been demoted during a wait.
+	if mayHaveWaited := !locks[0].NoWait; err == nil && answer.Granted() && (mayHaveWaited || !c.proven.Load()) {
+		answer, err = c.prove(ctx, a, answer)
+	}
+	if errors.Is(answer.Cause, engine.ErrReadOnly) || errors.Is(answer.Cause, errLocksNothing) {
+		c.fail(answer.Cause)
+	}
+	return answer, err
+}
+
+var errLocksNothing = fmt.Errorf("%w: the server granted a session lock that it then did not hold, as CockroachDB and some poolers do; use LockTable", lock.ErrUnsupported)
+
+// prove turns a grant into a refusal, unless the server confirms it.
+func (c *conn) prove(ctx context.Context, a *acquire.Attempt, grant engine.Answer) (engine.Answer, error) {
+	if _, hasLocks := c.anyLock(); !hasLocks {
+		c.shown.Since = time.Now()
+	}
+	held, err := c.server.CheckSession(ctx, c.on(a), grant.Taken[0].Key, c.limitsFor)
+	switch {
+	case errors.Is(err, engine.ErrReadOnly):
+		return engine.OnReplica, nil
+	case err != nil:
+		return engine.Answer{}, err
+	case !held:
+		return engine.Answer{Code: engine.Invalid, Cause: errLocksNothing}, nil
+	}
+	c.proven.Store(true)
+	return grant, nil
+}
+
+// maxReleasedKeys bounds the memory of a connection that takes ever new names.
+const maxReleasedKeys = 4096
+
+// renumber gives the connection a new ID before it takes a name again.
+func (c *conn) renumber(ctx context.Context, a *acquire.Attempt, locks []lock.Lock) error {
+	if len(c.releasedKeys) < maxReleasedKeys && !slices.ContainsFunc(locks, func(l lock.Lock) bool { return c.releasedKeys[l.Key] }) {
+		return nil
+	}
+	clear(c.releasedKeys)
+	c.shown.Renumber()
+	return c.server.Renumber(ctx, c.on(a))
 }
 
 // setLimits fits the server's limits to a heartbeat, on a connection that holds a lock.
@@ -79,28 +124,32 @@ func (c *conn) takeAgain(ctx context.Context, r *request, a *acquire.Attempt, l 
 func (c *conn) held(key lock.Key) *heldLock {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	return c.locks[folded(key)]
+	return c.locks[c.server.Fold(key)]
 }
 
 // release undoes one attach. It fails unless the server confirms that the lock was still held.
 func (c *conn) release(ctx context.Context, a *acquire.Attempt, key lock.Key) (err error) {
 	c.mu.Lock()
-	held := c.locks[folded(key)]
+	held := c.locks[c.server.Fold(key)]
 	held.handles--
 	if held.handles == 0 {
-		delete(c.locks, folded(key))
+		delete(c.locks, c.server.Fold(key))
 	}
 	c.mu.Unlock()
 	if held.handles > 0 {
 		return c.check(ctx, a, key)
 	}
+	c.releasedKeys[held.Key] = true
 	wasHeld, err := false, errInDoubt
 	defer func() {
 		if err == nil && !wasHeld {
 			err = errNotThisSession
 			c.fail(err)
-		} else if err != nil && c.repair(ctx, err, []lock.Lock{held.Lock}) {
-			err = nil
+		} else if err != nil {
+			repaired := c.repair(ctx, err, []lock.Lock{held.Lock})
+			if repaired {
+				err = nil
+			}
 		}
 	}()
 	wasHeld, err = c.server.ReleaseSession(ctx, c.on(a), held.Lock)
@@ -121,8 +170,11 @@ func (c *conn) verify(ctx context.Context, holds func() (bool, error)) error {
 			return nil
 		case err == nil:
 			err = errNotThisSession
-		case failures < maxFailures && c.repair(ctx, err, nil):
-			continue
+		case failures < maxFailures && !errors.Is(err, engine.ErrReadOnly):
+			repaired := c.repair(ctx, err, nil)
+			if repaired {
+				continue
+			}
 		}
 		c.fail(err)
 		return err

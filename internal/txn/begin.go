@@ -76,7 +76,7 @@ func (t *Transaction) sendBegin(ctx context.Context, a *acquire.Attempt, conn *s
 		tx, err = gormx.Begin(txCtx, a.Source, opts)
 		answer.Code = engine.Granted
 	} else {
-		if len(a.Locks) > 0 {
+		if len(a.Locks) > 0 && connector.InUse() && a.Engine.DefersBegin(ctx, a.On(conn)) {
 			txCtx = connector.DeferBegin(txCtx, &deferred)
 		}
 		answer, err = a.Engine.Begin(ctx, a.On(conn), a.ServerWait(), func() (err error) {

@@ -93,9 +93,9 @@ func JoinContext(db *gorm.DB) {
 		if _, real := db.Statement.ConnPool.(gorm.Tx); !real {
 			_ = db.AddError(errHiddenPool)
 		}
-	} else if c = c.on(gormx.Sources(db)); c != nil {
-		_ = db.AddError(c.check())
-		db.Statement.ConnPool = c.pool
+	} else if found := c.on(gormx.Sources(db)); found != nil {
+		_ = db.AddError(found.check())
+		db.Statement.ConnPool = found.pool
 	}
 	gormx.FailRow(db)
 }

@@ -29,23 +29,29 @@ func Fence(a *acquire.Attempt) error {
 
 // fence takes the companions, unless err says why the transaction cannot, and has the locks confirmed.
 func (t *Transaction) fence(a *acquire.Attempt, locks session.Fence, err error) error {
+	// Another transaction may hold a companion on the lock's server, so only a name of its own shows that this one is there.
+	var witness lock.Key
 	if err == nil {
+		fresh := lock.NewWitness(a.Principal)
+		t.witness.CompareAndSwap(nil, &fresh)
+		witness = *t.witness.Load()
 		r := a.Request
+		r.Witness = []lock.Lock{{Key: witness}}
 		r.Locks, r.AllowStale = locks.Companions(), true // what the transaction reads does not depend on their last holder
 		_, err = t.Acquire(a.For(r))
 	}
-	stillHas := func(companion lock.Key) error {
+	stillHas := func() error {
 		if err != nil {
 			return err
 		}
-		mode, err := a.Engine.Held(a.Ctx, t.Conn(a), lock.Lock{Key: companion, Mode: lock.Shared})
+		mode, err := a.Engine.Held(a.Ctx, t.Conn(a), lock.Lock{Key: witness})
 		if err == nil && mode == lock.NoLock {
 			err = errCompanionGone
 		}
 		return cmp.Or(lock.Canceled(a.Ctx), gormx.CheckTx(a.Joined), err)
 	}
 	// A loss explains any other failure: it ends the context, and the next holder may have locked the companion.
-	unconfirmed := locks.Confirm(a, stillHas)
+	unconfirmed := locks.Confirm(a, witness, stillHas)
 	if err == nil || errors.Is(unconfirmed, lock.ErrLockLost) {
 		return unconfirmed
 	}

@@ -63,6 +63,8 @@ func (t *Transaction) observed(a *acquire.Attempt, ask func() (engine.Answer, er
 		if answer.Code == engine.Deadlock {
 			t.MarkRollbackOnly(err)
 			t.NoteError(err)
+		} else if errors.Is(err, engine.ErrReadOnly) {
+			t.MarkInDoubt() // so that the pool dials the new primary
 		}
 		return answer, err
 	})
@@ -82,8 +84,9 @@ func (t *Transaction) sendJoined(a *acquire.Attempt, candidates []lock.Lock) (en
 	defer cancel()
 	r := engine.Request{Locks: candidates, Joined: true}
 	if candidates == nil {
-		added, _, _ := t.Compare(a.Locks)
-		wanted := lock.Missing(a.Locks, t.initial)
+		all := slices.Concat(a.Locks, a.Witness)
+		added, _, _ := t.Compare(all)
+		wanted := lock.Missing(all, t.initial)
 		if len(wanted) == 0 { // a failed statement may have ended the transaction, which only the server knows
 			wanted, r.AllowStale = t.asTakenInitially(a.Locks), true
 		}
@@ -131,6 +134,10 @@ func (t *Transaction) send(ctx context.Context, a *acquire.Attempt, r engine.Req
 	if !answer.Granted() {
 		return answer, nil
 	}
+	if answer.AfterSnapshot {
+		t.NoteRead()
+	}
+	t.Add(a, a.Witness)
 	anyNew := t.Add(a, a.Taken(answer))
 	if anyNew && !a.AllowStale {
 		t.NoteNewLock()

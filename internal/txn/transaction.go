@@ -36,6 +36,8 @@ type Transaction struct {
 	interrupt context.CancelFunc
 	// initial are the sorted locks that were taken with BEGIN, which no savepoint can free.
 	initial []lock.Lock
+	// witness is made by the first Fence.
+	witness atomic.Pointer[lock.Key]
 	// acquiring is held for each request.
 	acquiring  sync.Mutex
 	savepoints savepoints
@@ -61,7 +63,11 @@ func NewAttempt(pools *acquire.Pools, options acquire.Options, db *gorm.DB, requ
 	if err == nil {
 		r, err = request(options, route)
 	}
-	return &acquire.Attempt{Request: r, Route: route, Budget: acquire.NewBudget(db.Statement.Context, r.Timeout)}, err
+	a := &acquire.Attempt{Request: r, Route: route, Budget: acquire.NewBudget(db.Statement.Context, r.Timeout)}
+	if err != nil {
+		return a, err
+	}
+	return a, checkSources(pools, a, db)
 }
 
 // SetInherited sets the options of the requests made in t, and returns the previous ones.

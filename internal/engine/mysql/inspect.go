@@ -1,6 +1,7 @@
 package mysql
 
 import (
+	"cmp"
 	"context"
 	"database/sql"
 	"errors"
@@ -15,12 +16,14 @@ import (
 
 func (m *Engine) Inspect(ctx context.Context, c engine.Conn, key lock.Key) ([]engine.SessionInfo, error) {
 	var name, companion string
-	holder, err := m.evaluate(ctx, c, func(database string) string {
-		name, companion = Name(database, key), Name(database, key.Companion())
+	holder, err := m.evaluate(ctx, c, func(at place) string {
+		name, companion = Name(at.database, key), Name(at.database, key.Companion())
 		return "IS_USED_LOCK('" + name + "')"
 	})
-	if err != nil || !holder.Valid {
+	if err != nil {
 		return nil, err
+	} else if !holder.Valid {
+		return nil, m.listedOnReplica(ctx, c)
 	}
 	processes, err := mysqlProcesses(ctx, c)
 	sessions := []engine.SessionInfo{processes[holder.Int64].info(holder.Int64, name, true)}
@@ -82,7 +85,7 @@ func (m *Engine) InspectAll(ctx context.Context, c engine.Conn, known []lock.Key
 			add(id, p.asking[i], false)
 		}
 	}
-	return sessions, errors.Join(processErr, listErr)
+	return sessions, cmp.Or(m.listedOnReplica(ctx, c), errors.Join(processErr, listErr))
 }
 
 // mysqlListHolders returns the session that holds each lock of the server.

@@ -4,12 +4,10 @@ package mysql
 import (
 	"context"
 	"crypto/sha256"
-	"database/sql"
 	"encoding/hex"
 	"fmt"
-	"math"
-	"strconv"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -22,9 +20,13 @@ import (
 // which would cost a round trip to prepare.
 type Engine struct {
 	engine.Defaults
-	// database is the last DATABASE() seen. Each statement checks it before it locks.
-	database atomic.Pointer[string]
-	opaque   atomic.Pointer[map[string]bool]
+	// last is where the last statement ran. Each checks that it is there too, before it locks.
+	last atomic.Pointer[place]
+	// servers has a *server for each id.
+	servers sync.Map
+	// snapshotAtBegin is set once it is known whether a transaction has a snapshot before its first statement.
+	snapshotAtBegin atomic.Pointer[bool]
+	opaque          atomic.Pointer[map[string]bool]
 }
 
 func (*Engine) Needed(_, neverGranted []lock.Lock) []lock.Lock { return neverGranted }
@@ -39,39 +41,22 @@ func Name(database string, key lock.Key) string {
 	return hex.EncodeToString(sum[:])
 }
 
-const mysqlDatabase = "CAST(IFNULL(DATABASE(), '') AS BINARY)"
-
-func mysqlDatabaseIs(name string) string {
-	return mysqlDatabase + " = x'" + hex.EncodeToString([]byte(name)) + "'"
-}
-
-// evaluate returns the integer expression that build makes for the connection's
-// database. It takes a second try if the database is not the one last seen.
-func (m *Engine) evaluate(ctx context.Context, c engine.Conn, build func(database string) string) (sql.NullInt64, error) {
-	assumed := m.lastDatabase()
-	for {
-		var actual string
-		var value sql.NullInt64
-		query := "SELECT " + mysqlDatabase + ", IF(" + mysqlDatabaseIs(assumed) + ", " + build(assumed) + ", NULL) LIMIT 1" // past sql_select_limit
-		if err := c.Row(ctx, query, &actual, &value); err != nil || actual == assumed {
-			return value, err
-		}
-		assumed = actual
-		m.database.Store(&actual)
-	}
-}
-
-func (m *Engine) lastDatabase() string {
-	if database := m.database.Load(); database != nil {
-		return *database
-	}
-	return ""
-}
-
-// mysqlWritable is false on a replica. Aurora marks its readers with innodb_read_only alone.
-const mysqlWritable = "CONCAT(@@read_only) IN ('0', 'OFF') AND NOT @@innodb_read_only"
-
 func (m *Engine) Acquire(ctx context.Context, c engine.Conn, r engine.Request) (engine.Answer, error) {
+	m.forgetOldSurvey()
+	if err := m.learnSnapshot(ctx, c, r); err != nil {
+		return engine.Answer{}, err
+	}
+	answer, err := m.acquire(ctx, c, r)
+	if early := m.snapshotAtBegin.Load(); early != nil {
+		answer.AfterSnapshot = *early
+	}
+	if at := m.last.Load(); at != nil && at.replicates && answer.Granted() && !r.SingleWriter {
+		answer.Warning = warnReplicates
+	}
+	return answer, err
+}
+
+func (m *Engine) acquire(ctx context.Context, c engine.Conn, r engine.Request) (engine.Answer, error) {
 	switch {
 	case r.Owner == engine.Session:
 		return m.lockSession(ctx, c, r)
@@ -79,7 +64,7 @@ func (m *Engine) Acquire(ctx context.Context, c engine.Conn, r engine.Request) (
 		return m.lockFree(ctx, c, r)
 	}
 	// It stops at the first name that is not granted.
-	position, refusal, err := m.walk(ctx, c, r.Locks, func(calls *strings.Builder, database string, i int) {
+	position, refusal, err := m.walk(ctx, c, r, func(calls *strings.Builder, database string, i int) {
 		fmt.Fprintf(calls, "CASE GET_LOCK('%s', %s) WHEN 1 THEN NULL WHEN 0 THEN %d ELSE -%[3]d END",
 			Name(database, r.Locks[i].Key), mysqlWait(r.Wait, i, r.Locks[i].NoWait), i+1)
 		calls.WriteString(mysqlAnnouncement(r, r.Locks[i].Key))
@@ -97,17 +82,17 @@ func (m *Engine) Acquire(ctx context.Context, c engine.Conn, r engine.Request) (
 // walk evaluates an expression for each lock until one is not NULL, and returns that value, or else
 // 0. The value is the lock's position, negated if its wait was interrupted. If the server broke the
 // statement off, walk releases all that it may have taken and returns a refusal.
-func (m *Engine) walk(ctx context.Context, c engine.Conn, locks []lock.Lock, write func(calls *strings.Builder, database string, i int), more ...lock.Key) (int, engine.Answer, error) {
+func (m *Engine) walk(ctx context.Context, c engine.Conn, r engine.Request, write func(calls *strings.Builder, database string, i int), more ...lock.Key) (int, engine.Answer, error) {
 	start := time.Now()
-	const readOnly = math.MaxInt32
-	position, err := m.evaluate(ctx, c, func(database string) string {
+	locks := r.Locks
+	position, err := m.evaluate(ctx, c, func(at place) string {
 		var calls strings.Builder
 		calls.Grow(220 * len(locks))
 		for i := range locks {
-			write(&calls, database, i)
+			write(&calls, at.database, i)
 			calls.WriteString(", ")
 		}
-		return "COALESCE(IF(" + mysqlWritable + ", NULL, " + strconv.Itoa(readOnly) + "), " + calls.String() + "0)"
+		return "COALESCE(" + at.refusal(r.SingleWriter) + ", " + calls.String() + "0)"
 	})
 	var refusal engine.Answer
 	switch number := mysqlNumber(err); {
@@ -121,8 +106,8 @@ func (m *Engine) walk(ctx context.Context, c engine.Conn, locks []lock.Lock, wri
 		return 0, engine.Answer{}, err
 	case !position.Valid:
 		return 0, engine.Answer{}, engine.ErrNoCode
-	case position.Int64 == readOnly:
-		return 0, engine.OnReplica, nil
+	case refusals[position.Int64] != nil:
+		return 0, engine.Answer{Code: engine.Invalid, Cause: refusals[position.Int64]}, nil
 	case position.Int64 >= 0:
 		return int(position.Int64), engine.Answer{}, nil
 	default:
@@ -160,11 +145,11 @@ func (m *Engine) release(ctx context.Context, c engine.Conn, keys []lock.Key) (b
 	if len(keys) == 0 {
 		return true, nil
 	}
-	all, err := m.evaluate(ctx, c, func(database string) string {
+	all, err := m.evaluate(ctx, c, func(at place) string {
 		var calls strings.Builder
 		calls.Grow(100 * len(keys))
 		for _, key := range keys {
-			fmt.Fprintf(&calls, ", IFNULL(RELEASE_LOCK('%s'), 0)", Name(database, key))
+			fmt.Fprintf(&calls, ", IFNULL(RELEASE_LOCK('%s'), 0)", Name(at.database, key))
 		}
 		return "LEAST(1" + calls.String() + ")"
 	})
@@ -172,8 +157,8 @@ func (m *Engine) release(ctx context.Context, c engine.Conn, keys []lock.Key) (b
 }
 
 func (m *Engine) Held(ctx context.Context, c engine.Conn, granted lock.Lock) (lock.Mode, error) {
-	held, err := m.evaluate(ctx, c, func(database string) string {
-		return "IS_USED_LOCK('" + Name(database, granted.Key) + "') = CONNECTION_ID()"
+	held, err := m.evaluate(ctx, c, func(at place) string {
+		return "IS_USED_LOCK('" + Name(at.database, granted.Key) + "') = CONNECTION_ID()"
 	})
 	if held.Int64 == 1 {
 		return lock.Exclusive, err

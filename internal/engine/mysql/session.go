@@ -17,7 +17,7 @@ func (m *Engine) lockSession(ctx context.Context, c engine.Conn, r engine.Reques
 		companions[i] = l.Companion()
 	}
 	// It stops at the first name that is granted together with its companion.
-	position, refusal, err := m.walk(ctx, c, r.Locks, func(calls *strings.Builder, database string, i int) {
+	position, refusal, err := m.walk(ctx, c, r, func(calls *strings.Builder, database string, i int) {
 		l := r.Locks[i]
 		fmt.Fprintf(calls, "CASE GET_LOCK('%[1]s', %[2]s) WHEN 0 THEN NULL WHEN 1 THEN "+
 			"CASE GET_LOCK('%[3]s', %[4]s) WHEN 1 THEN IF(RELEASE_LOCK('%[3]s'), %[5]d, -%[5]d) WHEN 0 THEN IF(RELEASE_LOCK('%[1]s'), NULL, -%[5]d) ELSE -%[5]d END "+
@@ -34,12 +34,17 @@ func (m *Engine) ReleaseSession(ctx context.Context, c engine.Conn, l lock.Lock)
 	return m.release(ctx, c, []lock.Key{l.Key})
 }
 
-// CheckFence takes a primary that has become a replica for one that has lost its locks: its
-// sessions go on, but the new primary knows nothing of them.
-func (m *Engine) CheckFence(ctx context.Context, c engine.Conn, key lock.Key) (held, fenced bool, err error) {
-	code, err := m.evaluate(ctx, c, func(database string) string {
-		return fmt.Sprintf("IF(IS_USED_LOCK('%s') = CONNECTION_ID() AND %s, 1 + (IS_USED_LOCK('%s') IS NOT NULL), 0)",
-			Name(database, key), mysqlWritable, Name(database, key.Companion()))
+func (m *Engine) CheckFence(ctx context.Context, c engine.Conn, key, witness lock.Key) (held, fenced bool, err error) {
+	return m.checkHolder(ctx, c, key, func(database string) string {
+		return "1 + (IS_USED_LOCK('" + Name(database, witness) + "') IS NOT NULL)"
+	})
+}
+
+// checkHolder answers with then, if c holds key. The sessions of a primary that has become a replica
+// go on, but the new primary knows nothing of their locks.
+func (m *Engine) checkHolder(ctx context.Context, c engine.Conn, key lock.Key, then func(database string) string) (held, fenced bool, err error) {
+	code, err := m.evaluate(ctx, c, func(at place) string {
+		return fmt.Sprintf("CASE WHEN %s IS NOT NULL THEN 3 WHEN IS_USED_LOCK('%s') = CONNECTION_ID() THEN %s ELSE 0 END", at.refusal(true), Name(at.database, key), then(at.database))
 	})
 	return engine.FenceAnswer(code.Int64, err)
 }

@@ -41,18 +41,18 @@ var mysqlReadSince = "IF(IS_USED_LOCK(" + mysqlSinceLock("ID", mysqlSinceBits) +
 const mysqlOwnID = "CONNECTION_ID()"
 
 func (m *Engine) CheckSession(ctx context.Context, c engine.Conn, key lock.Key, _ time.Duration) (bool, error) {
-	if c.Shown.SinceIsSet {
-		mode, err := m.Held(ctx, c, lock.Lock{Key: key})
-		return mode != lock.NoLock, err
+	then := "1"
+	if !c.Shown.SinceIsSet {
+		since := fmt.Sprintf("(%s - %d)", mysqlNow, time.Since(c.Shown.Since).Milliseconds())
+		setSince := mysqlForBits(mysqlOwnID, "IF("+since+" >> %[2]d & 1, GET_LOCK(%[1]s, 0), 0)", " + ") + " + GET_LOCK(" + mysqlSinceLock(mysqlOwnID, mysqlSinceBits) + ", 0)"
+		then, c.Shown.SinceIsSet = "IFNULL("+setSince+", 0) >= 0", true // even a statement that fails may take some
 	}
-	since := fmt.Sprintf("(%s - %d)", mysqlNow, time.Since(c.Shown.Since).Milliseconds())
-	setSince := mysqlForBits(mysqlOwnID, "IF("+since+" >> %[2]d & 1, GET_LOCK(%[1]s, 0), 0)", " + ") + " + GET_LOCK(" + mysqlSinceLock(mysqlOwnID, mysqlSinceBits) + ", 0)"
-	c.Shown.SinceIsSet = true // even a statement that fails may take some
-	held, err := m.evaluate(ctx, c, func(database string) string {
-		return "IF(IS_USED_LOCK('" + Name(database, key) + "') = " + mysqlOwnID + ", IFNULL(" + setSince + ", 0) >= 0, 0)"
-	})
-	return held.Int64 == 1, err
+	held, _, err := m.checkHolder(ctx, c, key, func(string) string { return then })
+	return held, err
 }
+
+// Renumber drops the time, and the next heartbeat sets the new one.
+func (m *Engine) Renumber(ctx context.Context, c engine.Conn) error { return m.EndSession(ctx, c) }
 
 func (*Engine) RestartSession(context.Context, engine.Conn, time.Duration) error { return nil }
 
@@ -61,5 +61,6 @@ func (*Engine) EndSession(ctx context.Context, c engine.Conn) error {
 		return nil
 	}
 	_, err := c.Exec(ctx, "DO RELEASE_LOCK("+mysqlSinceLock(mysqlOwnID, mysqlSinceBits)+"), "+mysqlForBits(mysqlOwnID, "RELEASE_LOCK(%[1]s)", ", "))
+	c.Shown.SinceIsSet = err != nil
 	return err
 }

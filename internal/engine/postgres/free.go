@@ -16,9 +16,9 @@ const pgLockFree = `WITH RECURSIVE walk(tried, taken) AS (
 	SELECT 0, 0
 	UNION ALL
 	SELECT tried + 1, taken + pg_try_advisory_xact_lock%s(($1::bigint[])[tried + 1])::int FROM walk
-	WHERE tried < $2::int AND taken < $3::int AND NOT pg_is_in_recovery() AND ($4::boolean OR NOT ` + pgSnapshotIsFixed + `)
+	WHERE tried < $2::int AND taken < $3::int AND NOT ` + pgDemoted + ` AND ($4::boolean OR NOT ` + pgSnapshotIsFixed + `)
 )
-SELECT min(tried), pg_is_in_recovery(), ` + pgSnapshotIsFixed + `, %s FROM walk GROUP BY taken ORDER BY taken`
+SELECT min(tried), ` + pgDemoted + `, ` + pgSnapshotIsFixed + `, %s FROM walk GROUP BY taken ORDER BY taken`
 
 // pgAnnounceTaken picks the entries of the keys that were taken from $5, adds $6, and drops an entry that the limit cuts.
 const pgAnnounceTaken = `substring(left(concat(string_agg((string_to_array($5::text, ' '))[min(tried)], '') OVER (), $6::text), 63) FROM '^.*[}]')`

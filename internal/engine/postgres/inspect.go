@@ -1,6 +1,7 @@
 package postgres
 
 import (
+	"cmp"
 	"context"
 	"database/sql"
 	"errors"
@@ -16,16 +17,17 @@ const (
 	pgAdvisoryLocks = "l.locktype = 'advisory' AND l.database = (SELECT oid FROM pg_database WHERE datname = current_database())"
 	// pgShownKey is the argument of pg_advisory_lock. Other programs may use the form with two.
 	pgShownKey = "CASE l.objsubid WHEN 1 THEN (l.classid::bigint << 32 | l.objid::bigint)::text ELSE l.classid::int || ',' || l.objid::int END"
-	// A wait for a session lock is a series of transactions, so its pgWaitMark stands for it. Outside
+	// A session lock, and a wait for one, is a series of transactions, so its mark stands for it. Outside
 	// a transaction, where other programs keep session locks, only the last statement's end tells holds apart.
-	pgToken = `coalesce(CASE WHEN NOT l.granted THEN substring(a.query FROM '^/[*] applock wait ([0-9]{1,18}) ') END,
+	pgToken = `coalesce(substring(a.query FROM '^/[*] applock wait ([0-9]{1,18}) '),
 	concat(l.virtualtransaction, CASE WHEN a.xact_start IS NULL THEN extract(epoch FROM a.state_change) END))`
-	pgWaited = `coalesce(CASE WHEN NOT l.granted THEN substring(a.query FROM '^/[*] applock wait [0-9]+ ([0-9]{1,18}) ')::bigint END, 0)`
-	pgFrom   = " FROM pg_locks l LEFT JOIN pg_stat_activity a ON a.pid = l.pid WHERE " + pgAdvisoryLocks
+	pgAge = `coalesce(1e6 * extract(epoch FROM clock_timestamp() - a.query_start) + substring(a.query FROM '^/[*] applock wait [0-9]+ ([0-9]{1,18}) ')::bigint,
+	1e6 * extract(epoch FROM clock_timestamp() - coalesce(a.xact_start, a.state_change)), 0)::bigint`
+	pgFrom = " FROM pg_locks l LEFT JOIN pg_stat_activity a ON a.pid = l.pid WHERE " + pgAdvisoryLocks
 
 	pgInspect = `SELECT coalesce(l.pid, 0), ` + pgShownKey + `, ` + pgToken + `, l.mode = 'ShareLock', l.granted,
 	coalesce(a.client_hostname, host(a.client_addr), ''), coalesce(a.application_name, ''),
-	coalesce(1e6 * extract(epoch FROM clock_timestamp() - coalesce(a.xact_start, a.state_change)), 0)::bigint + ` + pgWaited + `,
+	` + pgAge + `,
 	coalesce(a.query = '<insufficient privilege>', false)` + pgFrom
 
 	pgTerminate = `SELECT WHERE (SELECT pg_terminate_backend(l.pid)` + pgFrom + `
@@ -75,7 +77,11 @@ func (*Engine) list(ctx context.Context, c engine.Conn, query string) ([]engine.
 		return nil, err
 	}
 	pgReadAnnouncements(sessions)
-	return sessions, missingGrant
+	demoted, err := c.Exec(ctx, "SELECT WHERE "+pgDemoted)
+	if demoted > 0 {
+		err = engine.ErrListedOnReplica
+	}
+	return sessions, cmp.Or(err, missingGrant)
 }
 
 func (*Engine) Terminate(ctx context.Context, c engine.Conn, s engine.SessionInfo) (bool, error) {

@@ -20,6 +20,8 @@ type Engine struct {
 	engine.Defaults
 	// snapshotByDefault says that the last connection's default level was repeatable read or serializable.
 	snapshotByDefault atomic.Bool
+	// pgpool is set once it is known whether Pgpool-II is in front of the server.
+	pgpool atomic.Pointer[bool]
 }
 
 func (*Engine) Traits() engine.Traits { return engine.Traits{} }
@@ -56,12 +58,20 @@ const (
 
 const pgSnapshotIsFixed = `current_setting('transaction_isolation') IN ('repeatable read', 'serializable')`
 
+// A primary that was switched over is read-only by the server's own configuration. A role, a session
+// or a transaction may be read-only on one that still takes writes. The list of settings is slow to read.
+const (
+	pgMayBeDemoted = `(pg_is_in_recovery() OR current_setting('default_transaction_read_only')::boolean)`
+	pgDemoted      = `(pg_is_in_recovery() OR current_setting('default_transaction_read_only')::boolean AND EXISTS (
+		SELECT FROM pg_show_all_settings() WHERE name = 'default_transaction_read_only' AND source IN ('configuration file', 'command line')))`
+)
+
 // pgLockOne is the common case as one preparable statement. CASE fixes the order
 // of evaluation, and OFFSET 0 has the old setting read first. A failed wait aborts
 // the transaction.
 const pgLockOne = `SELECT generate_series(1, CASE
 	WHEN NOT $3::boolean AND ` + pgSnapshotIsFixed + ` THEN 6
-	WHEN pg_is_in_recovery() THEN 7
+	WHEN ` + pgDemoted + ` THEN 7
 	WHEN pg_try_advisory_xact_lock{_shared}($1::bigint) THEN 1
 	WHEN $2::text = '' THEN 3
 	WHEN set_config('lock_timeout', $2::text, true) IS NULL THEN NULL
@@ -81,9 +91,10 @@ var pgLockOneIn = map[lock.Mode]string{
 const pgLockMany = `DO $$
 DECLARE keys bigint[] := '{%[1]s}'; answer int; at int; before text; left_ms bigint;
 BEGIN
-	IF pg_is_in_recovery() OR (NOT %[5]t AND ` + pgSnapshotIsFixed + `) THEN
-		answer := 6 + pg_is_in_recovery()::int;
-	ELSE
+	IF ` + pgMayBeDemoted + ` OR (NOT %[5]t AND ` + pgSnapshotIsFixed + `) THEN
+		answer := CASE WHEN ` + pgDemoted + ` THEN 7 WHEN NOT %[5]t AND ` + pgSnapshotIsFixed + ` THEN 6 END;
+	END IF;
+	IF answer IS NULL THEN
 		BEGIN
 			FOR i IN 1..%[7]d LOOP
 				CONTINUE WHEN CASE WHEN ('{%[2]s}'::boolean[])[i] THEN pg_try_advisory%[6]s_lock_shared(keys[i]) ELSE pg_try_advisory%[6]s_lock(keys[i]) END;
@@ -142,7 +153,8 @@ func (*Engine) explainCancel(ctx context.Context, c engine.Conn, r engine.Reques
 }
 
 func (p *Engine) lockTransaction(ctx context.Context, c engine.Conn, r engine.Request) (engine.Answer, error) {
-	if len(r.Locks) > 1 || r.NoParameters && r.Announce {
+	witnessed := len(r.Locks) == 2 && r.Locks[1].IsWitness() // which is always free
+	if len(r.Locks) > 1 && !witnessed || r.NoParameters && r.Announce {
 		return p.lockMany(ctx, c, r)
 	}
 	mayWait := r.Wait != 0 && !r.Locks[0].NoWait
@@ -162,7 +174,11 @@ func (p *Engine) lockOne(ctx context.Context, c engine.Conn, r engine.Request, w
 	query, args := pgLockOneIn[p.Effective(l.Mode)], []any{Key(l.Key), timeout, r.AllowStale}
 	if r.Announce {
 		query = strings.Replace(query, " OFFSET 0", ", "+pgSetAnnounced("$4::text")+" OFFSET 0", 1)
-		args = append(args, pgAnnouncements(append(lock.Keys(r.Locks), c.Shown.Names...)))
+		args = append(args, pgAnnouncements(append(lock.Keys(r.Locks[:1]), c.Shown.Names...)))
+	}
+	if len(r.Locks) > 1 {
+		args = append(args, Key(r.Locks[1].Key))
+		query = strings.Replace(query, " OFFSET 0", fmt.Sprintf(", pg_advisory_xact_lock($%d::bigint) OFFSET 0", len(args)), 1)
 	}
 	if r.NoParameters { // none is the user's text
 		query, args = strings.NewReplacer("$1::bigint", fmt.Sprintf("'%d'::bigint", args[0]), "$2", "'"+timeout+"'", "$3", strconv.FormatBool(r.AllowStale)).Replace(query), nil

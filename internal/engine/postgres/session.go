@@ -11,8 +11,9 @@ import (
 	"github.com/gorm-applock/applock/internal/lock"
 )
 
-// A connection with session locks keeps a transaction open. It has no snapshot and no id, so it
-// holds up nothing, but it makes a pooler such as PgBouncer keep the session for this client alone.
+// A connection with session locks keeps a transaction open, which makes a pooler such as PgBouncer
+// keep the session for this client alone. So that it holds up nothing it has no snapshot and no id,
+// reads no catalog, and is replaced at each heartbeat.
 // All statements here answer with a row count: one without parameters is sent whole and leaves no
 // portal, and so no snapshot, open.
 
@@ -20,7 +21,9 @@ func (p *Engine) Sessions() (engine.Sessions, error) { return p, nil }
 
 const (
 	pgBeginSession   = "BEGIN ISOLATION LEVEL READ COMMITTED; "
-	pgRestartSession = "ROLLBACK AND CHAIN; SET TRANSACTION ISOLATION LEVEL READ COMMITTED; "
+	pgRestartSession = "ROLLBACK AND CHAIN; SET TRANSACTION ISOLATION LEVEL READ COMMITTED; " + pgClaimSession
+	// pgClaimSession lets a later statement see at no cost that it has reached the same transaction.
+	pgClaimSession = "SET LOCAL applock.session = 'on'; "
 )
 
 // pgSessionLimits lifts the limit on the transaction's age. It keeps the limit on idling, which ends
@@ -34,7 +37,7 @@ CASE WHEN current_setting('idle_in_transaction_session_timeout')::interval BETWE
 func (p *Engine) lockSession(ctx context.Context, c engine.Conn, r engine.Request) (engine.Answer, error) {
 	begin := ""
 	if !r.Joined {
-		begin = pgBeginSession
+		begin = pgBeginSession + pgClaimSession
 	}
 	if r.Heartbeat > 0 {
 		begin += pgSessionLimits(r.Heartbeat)
@@ -48,11 +51,12 @@ func (p *Engine) lockSession(ctx context.Context, c engine.Conn, r engine.Reques
 		fmt.Fprintf(&tries, "CASE WHEN NOT pg_try_advisory_lock%s(%d) THEN NULL WHEN pg_try_advisory_lock(%d) THEN %d * pg_advisory_unlock(%[3]d)::int ",
 			p.sharedSuffix(l), key, companion, granted)
 		if p.Effective(l.Mode) == lock.Shared { // another sharer may be passing the companion just now
-			fmt.Fprintf(&tries, "WHEN NOT EXISTS (SELECT FROM %s AND l.mode = 'ShareLock') THEN %d ", pgHoldersOf(companion), granted)
+			fmt.Fprintf(&tries, "WHEN NOT EXISTS (SELECT FROM pg_locks l WHERE %s AND l.granted AND l.mode = 'ShareLock' AND l.database = (SELECT l.database FROM %s LIMIT 1)) THEN %d ",
+				pgLocksOn(companion), pgOwnLocks(key), granted)
 		}
 		fmt.Fprintf(&tries, "WHEN NOT %s THEN 0 END, ", p.unlock(l))
 	}
-	code, err := c.Exec(ctx, fmt.Sprintf("%sSELECT generate_series(1, coalesce(CASE WHEN pg_is_in_recovery() THEN %d END, %s%d))", begin+pgAnnounce(c, r), pgStandby, &tries, pgTimedOut))
+	code, err := c.Exec(ctx, fmt.Sprintf("%sSELECT generate_series(1, coalesce(CASE WHEN %s THEN %d END, %s%d))", mark(c)+begin+pgAnnounce(c, r), pgDemoted, pgStandby, &tries, pgTimedOut))
 	if err != nil {
 		return engine.Answer{}, err
 	}
@@ -65,28 +69,34 @@ func (p *Engine) lockSession(ctx context.Context, c engine.Conn, r engine.Reques
 
 // A waiting statement has a snapshot, which holds up vacuum and CREATE INDEX CONCURRENTLY, so a wait
 // is a series of short transactions. Each loses the waiter its place in the server's queue, so they
-// get longer whenever somebody else was served.
+// get longer whenever somebody else was served, until one outlasts the queue.
 const (
-	pgFirstWait   = 200 * time.Millisecond
-	pgLongestWait = 16 * pgFirstWait
+	pgFirstWait = 200 * time.Millisecond
+	// pgSecondWait is also the longest while an index is being built.
+	pgSecondWait = 16 * pgFirstWait
 )
 
-// pgWaitMark tells Inspect which transactions are one wait, and how many microseconds that has lasted.
-const pgWaitMark = "/* applock wait %d %d */ "
+// mark starts each statement. It tells Inspect which transactions are one wait or hold, and how many
+// microseconds that has lasted.
+func mark(c engine.Conn) string {
+	return fmt.Sprintf("/* applock wait %d %d */ ", c.Shown.ID, time.Since(c.Shown.Since).Microseconds())
+}
 
 func (p *Engine) waitForSession(ctx context.Context, c engine.Conn, r engine.Request, begin string) (engine.Answer, error) {
 	l, companion := r.Locks[0], lock.Lock{Key: r.Locks[0].Companion()}
 	step := engine.Request{Locks: []lock.Lock{l, companion}, Owner: engine.Session}
-	start, length, lastHolders := time.Now(), pgFirstWait, int64(-1)
+	start, length, lastHolders, indexing := time.Now(), pgFirstWait, int64(-1), false
 	for {
-		left := r.Wait - time.Since(start)
-		last := r.Wait != lock.Forever && left <= length
 		step.Wait = length
+		if indexing {
+			step.Wait = min(length, pgSecondWait)
+		}
+		left := r.Wait - time.Since(start)
+		last := r.Wait != lock.Forever && left <= step.Wait
 		if last {
 			step.Wait = max(left, 0)
 		}
-		mark := fmt.Sprintf(pgWaitMark, start.UnixMicro(), time.Since(start).Microseconds())
-		code, err := c.Exec(ctx, mark+begin+pgAnnounce(c, r)+p.lockBlock(step, true)+"SELECT "+p.unlock(companion)+" WHERE "+pgLastAnswer+" IN (1, 2); "+pgSelectAnswer)
+		code, err := c.Exec(ctx, mark(c)+begin+pgAnnounce(c, r)+p.lockBlock(step, true)+"SELECT "+p.unlock(companion)+" WHERE "+pgLastAnswer+" IN (1, 2); "+pgSelectAnswer)
 		if err != nil {
 			return engine.Answer{}, err
 		}
@@ -97,23 +107,21 @@ func (p *Engine) waitForSession(ctx context.Context, c engine.Conn, r engine.Req
 			return answer, err
 		}
 		// A session lock outlasts the refusal of the next, and can be granted just as its wait fails.
-		holders, err := c.Exec(ctx, fmt.Sprintf("SELECT %s FROM %s; SELECT %s FROM %s; SELECT generate_series(1, abs(sum(hashtext(l.virtualtransaction))) %% 61) FROM %s",
-			p.unlock(l), pgOwnLocks(Key(l.Key)), p.unlock(companion), pgOwnLocks(Key(companion.Key)), pgHoldersOf(Key(l.Key))))
+		seen, err := c.Exec(ctx, fmt.Sprintf("SELECT %s FROM %s; SELECT %s FROM %s; "+pgSeeHolders,
+			p.unlock(l), pgOwnLocks(Key(l.Key)), p.unlock(companion), pgOwnLocks(Key(companion.Key)), pgLocksOn(Key(l.Key))))
 		if err != nil || last || answer.Code != engine.TimedOut {
 			return answer, err
 		}
-		if lastHolders >= 0 && holders != lastHolders {
-			length = min(2*length, pgLongestWait)
+		if lastHolders >= 0 && seen/2 != lastHolders {
+			length = min(max(4*length, pgSecondWait), time.Hour)
 		}
-		lastHolders, begin = holders, pgRestartSession+pgSessionLimits(r.Heartbeat)
+		lastHolders, indexing, begin = seen/2, seen%2 == 1, pgRestartSession+pgSessionLimits(r.Heartbeat)
 	}
 }
 
-const pgGrantedHere = "l.granted AND l.database = (SELECT oid FROM pg_database WHERE datname = current_database())"
-
-func pgHoldersOf(key int64) string {
-	return "pg_locks l WHERE " + pgLocksOn(key) + " AND " + pgGrantedHere
-}
+// pgSeeHolders answers twice a hash of a lock's holders, plus 1 if an index is being built.
+const pgSeeHolders = `SELECT generate_series(1, 2 * (coalesce(sum(l.pid), 0) %% 251) + EXISTS (SELECT FROM pg_stat_progress_create_index WHERE datname = current_database())::int)
+FROM pg_locks l WHERE %s AND l.granted AND l.database = (SELECT oid FROM pg_database WHERE datname = current_database())`
 
 func (p *Engine) sharedSuffix(l lock.Lock) string {
 	if p.Effective(l.Mode) == lock.Shared {
@@ -128,31 +136,35 @@ func (p *Engine) unlock(l lock.Lock) string {
 
 func (p *Engine) ReleaseSession(ctx context.Context, c engine.Conn, l lock.Lock) (bool, error) {
 	c.Shown.Withdraw(l.Key)
-	released, err := c.Exec(ctx, pgAnnounce(c, engine.Request{})+"SELECT WHERE "+p.unlock(l))
+	released, err := c.Exec(ctx, mark(c)+pgAnnounce(c, engine.Request{})+"SELECT WHERE "+p.unlock(l))
 	return released == 1, err
 }
 
-// CheckSession looks for a waiter because CREATE INDEX CONCURRENTLY waits for the end of every
-// transaction that it has seen with a snapshot, however briefly.
-func (p *Engine) CheckSession(ctx context.Context, c engine.Conn, key lock.Key, heartbeat time.Duration) (bool, error) {
-	const awaited = 2
-	rows, err := c.Exec(ctx, pgAnnounce(c, engine.Request{})+"SELECT generate_series(1, 1 + EXISTS (SELECT FROM pg_locks w WHERE w.virtualxid = l.virtualtransaction AND NOT w.granted)::int) FROM "+
-		pgOwnLocks(Key(key)))
-	if err == nil && rows == awaited {
-		err = p.RestartSession(ctx, c, heartbeat)
-	}
-	return rows > 0, err
+// CheckSession replaces the transaction, as CREATE INDEX CONCURRENTLY and pg_repack wait for its end.
+func (*Engine) CheckSession(ctx context.Context, c engine.Conn, key lock.Key, heartbeat time.Duration) (bool, error) {
+	held, _, err := engine.FenceAnswer(c.Exec(ctx, restart(c, heartbeat)+
+		"SELECT generate_series(1, CASE WHEN "+pgDemoted+" THEN 3 ELSE EXISTS (SELECT FROM "+pgOwnLocks(Key(key))+")::int END)"))
+	return held, err
 }
 
-func (*Engine) CheckFence(ctx context.Context, c engine.Conn, key lock.Key) (held, fenced bool, err error) {
-	return engine.FenceAnswer(c.Exec(ctx, fmt.Sprintf("SELECT generate_series(1, bool_or(%s AND l.pid = pg_backend_pid())::int * (1 + bool_or(%s)::int)) FROM pg_locks l WHERE %s",
-		pgLocksOn(Key(key)), pgLocksOn(Key(key.Companion())), pgGrantedHere)))
+// CheckFence does not read pg_locks, which copies every lock of the server. A session keeps its locks
+// until it ends, so it is enough that the same one answers.
+func (*Engine) CheckFence(ctx context.Context, c engine.Conn, _, witness lock.Key) (held, fenced bool, err error) {
+	return engine.FenceAnswer(c.Exec(ctx, fmt.Sprintf("%sSELECT generate_series(1, CASE WHEN current_setting('applock.session', true) IS DISTINCT FROM 'on' THEN 0 "+
+		"WHEN %s THEN 3 WHEN pg_try_advisory_lock(%d) THEN pg_advisory_unlock(%[3]d)::int ELSE 2 END)", mark(c), pgDemoted, Key(witness))))
 }
 
 func (*Engine) RestartSession(ctx context.Context, c engine.Conn, heartbeat time.Duration) error {
-	_, err := c.Exec(ctx, pgRestartSession+pgSessionLimits(heartbeat)+pgAnnounce(c, engine.Request{}))
+	_, err := c.Exec(ctx, restart(c, heartbeat))
 	return err
 }
+
+func restart(c engine.Conn, heartbeat time.Duration) string {
+	return mark(c) + pgRestartSession + pgSessionLimits(heartbeat) + pgAnnounce(c, engine.Request{})
+}
+
+// Renumber sends nothing, as the next statement's mark has the new ID.
+func (*Engine) Renumber(context.Context, engine.Conn) error { return nil }
 
 func (*Engine) EndSession(ctx context.Context, c engine.Conn) error {
 	_, err := c.Exec(ctx, "ROLLBACK")

@@ -139,3 +139,12 @@ func (Engine) Classify(err error) engine.Fault {
 }
 
 func (Engine) CommitRefused(err error) bool { return !strings.Contains(err.Error(), "disk I/O error") }
+
+func (Engine) Survey(ctx context.Context, c engine.Conn) ([]engine.Finding, error) {
+	var version, journal string
+	err := c.Row(ctx, "SELECT sqlite_version(), journal_mode FROM pragma_journal_mode", &version, &journal)
+	return []engine.Finding{
+		{Topic: "server", Value: "SQLite " + version},
+		engine.Finding{Topic: "journal", Value: journal}.Advise(journal != "wal", "Use WAL, so that readers do not wait for a lock's holder."),
+	}, err
+}

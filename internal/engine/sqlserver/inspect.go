@@ -20,8 +20,10 @@ LEFT JOIN sys.dm_exec_sessions s ON s.session_id = l.request_session_id
 LEFT JOIN sys.dm_tran_active_transactions t ON t.transaction_id = l.request_owner_id AND l.request_owner_type = N'TRANSACTION'
 WHERE l.resource_type = N'APPLICATION' AND l.resource_database_id = DB_ID()`
 
-	// tsqlToken has the transaction's id, and the time of the login, as session ids are used again.
-	tsqlToken = `CONCAT(l.request_owner_id, N'/', CONVERT(nvarchar(23), s.login_time, 126))`
+	// tsqlToken has the transaction's id, and the time of the login, as session ids are used again. A
+	// session lock has what Renumber has set instead of that id.
+	tsqlToken = `CONCAT(l.request_owner_id, N'/', CONVERT(nvarchar(23), s.login_time, 126),
+	CASE WHEN l.request_owner_type = N'SESSION' THEN CAST(SUBSTRING(s.context_info, 1, 8) AS bigint) END)`
 
 	tsqlInspectAll = `SELECT l.request_session_id, RTRIM(l.resource_description), ` + tsqlToken + `,
 	l.request_mode, l.request_status, l.request_owner_type, COALESCE(s.host_name, N''), COALESCE(s.program_name, N''),

@@ -3,6 +3,8 @@ package sqlserver
 import (
 	"context"
 	"database/sql"
+	"fmt"
+	"strings"
 	"time"
 
 	"github.com/gorm-applock/applock/internal/engine"
@@ -53,11 +55,11 @@ func (s Engine) ReleaseSession(ctx context.Context, c engine.Conn, l lock.Lock) 
 }
 
 const tsqlCheckFence = `SET @code = CASE WHEN APPLOCK_MODE(@p1, @p2, 'Session') = N'NoLock' THEN 0
-	WHEN APPLOCK_TEST(@p1, @p3, 'Exclusive', 'Session') = 0 THEN 2 ELSE 1 END;`
+	WHEN APPLOCK_TEST(@p4, @p3, 'Exclusive', 'Session') = 0 THEN 2 ELSE 1 END;`
 
-func (Engine) CheckFence(ctx context.Context, c engine.Conn, key lock.Key) (held, fenced bool, err error) {
+func (Engine) CheckFence(ctx context.Context, c engine.Conn, key, witness lock.Key) (held, fenced bool, err error) {
 	var code int64
-	_, err = c.Exec(ctx, tsqlCheckFence, key.Principal, Name(key.Name), Name(key.Companion().Name), sql.Named("code", sql.Out{Dest: &code}))
+	_, err = c.Exec(ctx, tsqlCheckFence, key.Principal, Name(key.Name), Name(witness.Name), witness.Principal, sql.Named("code", sql.Out{Dest: &code}))
 	return engine.FenceAnswer(code, err)
 }
 
@@ -71,3 +73,15 @@ func (s Engine) CheckSession(ctx context.Context, c engine.Conn, key lock.Key, _
 func (Engine) RestartSession(context.Context, engine.Conn, time.Duration) error { return nil }
 
 func (Engine) EndSession(context.Context, engine.Conn) error { return nil }
+
+// Fold allows for a server that finds a principal however it is spelled.
+func (Engine) Fold(key lock.Key) lock.Key {
+	key.Principal = strings.ToLower(strings.TrimRight(key.Principal, " "))
+	return key
+}
+
+// Renumber puts the ID where sys.dm_exec_sessions shows it. The driver's reset clears it.
+func (Engine) Renumber(ctx context.Context, c engine.Conn) error {
+	_, err := c.Exec(ctx, fmt.Sprintf("SET CONTEXT_INFO 0x%016X;", c.Shown.ID))
+	return err
+}
