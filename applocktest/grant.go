@@ -70,6 +70,7 @@ func (granting) CurrentReads(context.Context, engine.Conn, sql.IsolationLevel) (
 func (granting) Fold(key lock.Key) lock.Key                            { return key }
 func (granting) Renumber(context.Context, engine.Conn) error           { return nil }
 func (granting) DefersBegin(context.Context, engine.Conn) bool         { return false }
+func (granting) CheckPrimary(context.Context, engine.Conn) error       { return nil }
 func (granting) CheckOpen(context.Context, engine.Conn, error) error   { return nil }
 func (granting) Reset(context.Context, engine.Conn, engine.Ended) bool { return true }
 func (g granting) EarlyRelease() (engine.Release, error)               { return g.ReleaseSession, nil }

@@ -1,6 +1,7 @@
 package outbox
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"sync"
@@ -63,6 +64,10 @@ func (r *Relay) Run(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
+	primary, err := newPrimaryCheck(s.db)
+	if err != nil {
+		return err
+	}
 	d := newDispatcher(r, s)
 	ctx, d.stop = context.WithCancel(ctx)
 	defer d.stop()
@@ -79,6 +84,7 @@ func (r *Relay) Run(ctx context.Context) error {
 	defer context.AfterFunc(ctx, func() { time.AfterFunc(stopGrace, cancel) })()
 	for failures := 0; ctx.Err() == nil; {
 		pause, err := d.step(lingering)
+		err = cmp.Or(primary.run(ctx, err != nil), err)
 		if err == nil {
 			failures = 0
 			d.wait(ctx, pause)

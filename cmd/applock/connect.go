@@ -41,5 +41,9 @@ func (in invocation) connect() (*gorm.DB, error) {
 	if err != nil {
 		return nil, err
 	}
-	return db, db.Use(applock.New(applock.Principal(in.principal)))
+	opts := []applock.Option{applock.Principal(in.principal)}
+	if in.singleWriter {
+		opts = append(opts, applock.SingleWriter())
+	}
+	return db, db.Use(applock.New(opts...))
 }

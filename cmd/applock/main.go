@@ -23,6 +23,7 @@ var commands = []command{
 	{"ls", "list holders and waiters, and who blocks whom", lsHelp, ls},
 	{"kill", "end the holders of a name, or one session, after asking", killHelp, kill},
 	{"run", "run a command under a lock, like flock across machines, or once per period", runHelp, run},
+	{"check", "see whether locks work on this server, and what to change first", checkHelp, check},
 	{"key", "show a name's key on each server, and SQL that takes the lock", keyHelp, key},
 	{"ddl", "print the SQL that creates the library's tables", ddlHelp, ddl},
 	{"backlog", "count an outbox's pending messages and dead letters", backlogHelp, backlog},
@@ -80,6 +81,7 @@ type command struct {
 // invocation is what all commands are given.
 type invocation struct {
 	dsn, principal string
+	singleWriter   bool
 	// args come before any "--", and rest after it.
 	args, rest []string
 }
@@ -110,6 +112,7 @@ func dispatch(args []string) error {
 	// A Func flag has no default for the help to print.
 	flags.Func("dsn", "the `database`; other users can see a flag, so prefer APPLOCK_DSN", func(dsn string) error { in.dsn = dsn; return nil })
 	flags.StringVar(&in.principal, "principal", "public", "the `name` that the application gives to applock.Principal")
+	flags.BoolVar(&in.singleWriter, "single-writer", false, "all clients reach the same node of a cluster, as applock.SingleWriter promises")
 	if err := flags.Parse(args); errors.Is(err, flag.ErrHelp) || flags.Arg(0) == "help" && flags.NArg() == 1 {
 		printUsage()
 		return nil

@@ -58,3 +58,6 @@ func (Defaults) DefersBegin(context.Context, Conn) bool { return false }
 
 // Fold implements [Sessions].
 func (Defaults) Fold(key lock.Key) lock.Key { return key }
+
+// CheckPrimary implements [Inspector].
+func (Defaults) CheckPrimary(context.Context, Conn) error { return nil }

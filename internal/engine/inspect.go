@@ -16,6 +16,8 @@ type Inspector interface {
 	// InspectAll lists those of all locks of the database. Where the server shows a hash, it
 	// looks for the name among known.
 	InspectAll(ctx context.Context, c Conn, known []lock.Key) ([]SessionInfo, error)
+	// CheckPrimary returns ErrReadOnly if c's server has kept the connection, but is not the primary.
+	CheckPrimary(ctx context.Context, c Conn) error
 	// Survey tells an operator how the server and its settings bear on locks.
 	Survey(ctx context.Context, c Conn) ([]Finding, error)
 }
@@ -51,9 +53,6 @@ type ByHand struct {
 	Take, Release string
 }
 
-// ErrListedOnReplica comes with a list that cannot show the primary's locks.
-var ErrListedOnReplica = IncompleteError{errors.New("this server is a replica or read-only, and does not know the primary's locks; connect to the primary")}
-
 // Finding is one thing that a survey found.
 type Finding struct {
 	Topic, Value string
@@ -74,3 +73,11 @@ const (
 	AdvisePrimary     = "Connect to the primary: locks are refused here."
 	AdviseSynchronous = "If this server can fail over, make its commits synchronous. Otherwise a failover can lose committed work, and once and the outbox then do it again."
 )
+
+// NoteReplica turns the result of CheckPrimary into the error that goes with a list of locks.
+func NoteReplica(err error) error {
+	if errors.Is(err, ErrReadOnly) {
+		return IncompleteError{errors.New("this server is a replica or read-only, and does not know the primary's locks; connect to the primary")}
+	}
+	return err
+}

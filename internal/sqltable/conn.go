@@ -18,7 +18,7 @@ type Conn struct {
 	*Table
 	Pool gorm.ConnPool
 	// Guard, if set, runs each statement. It keeps statements out of a transaction that has ended.
-	Guard func(pool gorm.ConnPool, statement func() error) error
+	Guard func(pool gorm.ConnPool, statement string, send func() error) error
 	// Logger, if set, gets each statement without its arguments, which hold users' data.
 	Logger logger.Interface
 
@@ -91,7 +91,7 @@ func (c *Conn) send(ctx context.Context, statement string, run func(gorm.ConnPoo
 	if _, inTransaction := c.Pool.(gorm.TxCommitter); !inTransaction {
 		err = c.committed(ctx, runOn)
 	} else if c.Guard != nil {
-		err = c.Guard(c.Pool, func() error { return runOn(c.Pool) })
+		err = c.Guard(c.Pool, statement, func() error { return runOn(c.Pool) })
 	} else {
 		err = runOn(c.Pool)
 	}

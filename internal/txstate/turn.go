@@ -44,7 +44,7 @@ func (r *Record) send(statement func() error) error {
 
 // Send runs a statement that goes straight to pool, as the plugin's callbacks would: not after a
 // known rollback, and with its failure noted.
-func Send(pool gorm.ConnPool, statement func() error) error {
+func Send(pool gorm.ConnPool, query string, statement func() error) error {
 	r := Of(pool)
 	if r == nil {
 		return statement()
@@ -53,7 +53,9 @@ func Send(pool gorm.ConnPool, statement func() error) error {
 	} else if isWrapper(pool) {
 		return statement()
 	}
-	defer r.NoteRead()
+	if !writeSQL.MatchString(query) {
+		r.NoteRead()
+	}
 	r.NoteWrite()
 	return r.send(statement)
 }

@@ -23,7 +23,7 @@ func (m *Engine) Inspect(ctx context.Context, c engine.Conn, key lock.Key) ([]en
 	if err != nil {
 		return nil, err
 	} else if !holder.Valid {
-		return nil, m.listedOnReplica(ctx, c)
+		return nil, engine.NoteReplica(m.CheckPrimary(ctx, c))
 	}
 	processes, err := mysqlProcesses(ctx, c)
 	sessions := []engine.SessionInfo{processes[holder.Int64].info(holder.Int64, name, true)}
@@ -85,7 +85,7 @@ func (m *Engine) InspectAll(ctx context.Context, c engine.Conn, known []lock.Key
 			add(id, p.asking[i], false)
 		}
 	}
-	return sessions, cmp.Or(m.listedOnReplica(ctx, c), errors.Join(processErr, listErr))
+	return sessions, cmp.Or(engine.NoteReplica(m.CheckPrimary(ctx, c)), errors.Join(processErr, listErr))
 }
 
 // mysqlListHolders returns the session that holds each lock of the server.

@@ -3,6 +3,7 @@ package mysql
 import (
 	"cmp"
 	"context"
+	"errors"
 	"strconv"
 	"strings"
 
@@ -67,11 +68,10 @@ func (s *server) role() engine.Finding {
 	}
 }
 
-// listedOnReplica returns the error that goes with a list of locks, if the server is not the primary.
-func (m *Engine) listedOnReplica(ctx context.Context, c engine.Conn) error {
+func (m *Engine) CheckPrimary(ctx context.Context, c engine.Conn) error {
 	refusal, err := m.evaluate(ctx, c, func(at place) string { return at.refusal(true) })
-	if refusal.Int64 == refusedReadOnly {
-		return engine.ErrListedOnReplica
+	if errors.Is(refusals[refusal.Int64], engine.ErrReadOnly) {
+		return refusals[refusal.Int64]
 	}
 	return err
 }

@@ -56,7 +56,7 @@ func (p *Engine) InspectAll(ctx context.Context, c engine.Conn, known []lock.Key
 	return sessions, err
 }
 
-func (*Engine) list(ctx context.Context, c engine.Conn, query string) ([]engine.SessionInfo, error) {
+func (p *Engine) list(ctx context.Context, c engine.Conn, query string) ([]engine.SessionInfo, error) {
 	var sessions []engine.SessionInfo
 	var missingGrant error
 	err := c.Query(ctx, query, nil, func(rows *sql.Rows) error {
@@ -77,11 +77,7 @@ func (*Engine) list(ctx context.Context, c engine.Conn, query string) ([]engine.
 		return nil, err
 	}
 	pgReadAnnouncements(sessions)
-	demoted, err := c.Exec(ctx, "SELECT WHERE "+pgDemoted)
-	if demoted > 0 {
-		err = engine.ErrListedOnReplica
-	}
-	return sessions, cmp.Or(err, missingGrant)
+	return sessions, cmp.Or(engine.NoteReplica(p.CheckPrimary(ctx, c)), missingGrant)
 }
 
 func (*Engine) Terminate(ctx context.Context, c engine.Conn, s engine.SessionInfo) (bool, error) {

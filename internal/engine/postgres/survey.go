@@ -60,3 +60,11 @@ func (*Engine) Survey(ctx context.Context, c engine.Conn) ([]engine.Finding, err
 			standbys == "" || commit == "off" || commit == "local", engine.AdviseSynchronous),
 	}, err
 }
+
+func (*Engine) CheckPrimary(ctx context.Context, c engine.Conn) error {
+	demoted, err := c.Exec(ctx, "/*NO LOAD BALANCE*/ SELECT WHERE "+pgDemoted)
+	if demoted > 0 {
+		return engine.ErrReadOnly
+	}
+	return err
+}
