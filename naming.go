@@ -13,6 +13,9 @@ import (
 // A part may be text, an integer, a UUID, a []byte, a driver.Valuer that gives one of these, or a
 // pointer to any of them. With anything else, locking the name returns [ErrInvalid] with the
 // reason. The format never changes.
+//
+// Names are compared exactly, but a column may ignore case or trailing spaces. Name the row's key, not
+// the user's spelling: "SAVE10" and "save10" can be one coupon, and are two locks.
 func Name(kind string, parts ...any) string {
 	var name strings.Builder
 	name.WriteString(lock.Text(kind))

@@ -33,6 +33,7 @@ jobs:
         rcsi: ["off", "on"]
     env:
       APPLOCK_TEST_SQLSERVER_RCSI: ${{ matrix.rcsi }}
+      APPLOCK_TEST_FULL: 1
       APPLOCK_TEST_ENGINES: sqlserver
       APPLOCK_TEST_REQUIRE: sqlserver
       APPLOCK_TEST_SQLSERVER_DSN: sqlserver://sa:Applock-test-1@127.0.0.1:1433?encrypt=disable
