@@ -42,6 +42,8 @@ func Wrap(middleware func(http.Handler) http.Handler) gin.HandlerFunc {
 			}
 			if Tx(c) != nil {
 				checked.Do(func() { warnWithoutFallback(c) })
+				defer c.Set(transactionKey, request.Context().Value(transactionKey))
+				c.Set(transactionKey, r.Context().Value(transactionKey))
 			}
 			status, err = next(c, w)
 			return err
@@ -55,6 +57,10 @@ func Wrap(middleware func(http.Handler) http.Handler) gin.HandlerFunc {
 		}
 	}
 }
+
+// transactionKey is where applock.JoinContext looks in a context. Services often pass c itself to
+// their repositories, and that has none of the request's values.
+const transactionKey = "applock:transaction"
 
 // answeredKey marks an abort by Wrap itself, which is no failure.
 const answeredKey = "applockgin.answered"
@@ -88,8 +94,11 @@ func next(c *gin.Context, w http.ResponseWriter) (status int, err error) {
 	return http.StatusInternalServerError, err
 }
 
-// warnWithoutFallback is for services that pass c itself to their repositories.
+// warnWithoutFallback is for BindContext, whose key only the service knows.
 func warnWithoutFallback(c *gin.Context) {
+	if Tx(c).Callback().Create().Get("applock:join_context") != nil {
+		return
+	}
 	// Run refuses a plugin that puts no transactions in contexts.
 	err := applock.Run(context.Background(), Tx(c).Session(&gorm.Session{DryRun: true}), "applockgin", func(context.Context) error { return nil })
 	if err == nil && c.Value(contextKey{}) == nil {
@@ -108,6 +117,6 @@ func Context(r *http.Request) *gin.Context {
 
 // Tx returns the request's transaction, or nil if it has none.
 //
-// Under [applock.JoinContext] or [applock.BindContext] the transaction is also in c.Request.Context().
-// It is in c itself only if the engine has ContextWithFallback; without that, [Wrap] logs one warning.
+// Under [applock.JoinContext] the transaction is also in c.Request.Context(), and in c itself. Under
+// [applock.BindContext] it is in c only if the engine has ContextWithFallback; without that, [Wrap] logs one warning.
 func Tx(c *gin.Context) *gorm.DB { return applockhttp.Tx(c.Request) }

@@ -140,17 +140,23 @@ func TestNamesFromGinsContext(t *testing.T) {
 
 func TestGinsOwnContextJoinsOrIsWarnedOf(t *testing.T) {
 	defer log.SetOutput(os.Stderr)
-	for _, c := range []struct{ joins, fallback bool }{{false, false}, {true, false}, {true, true}} {
+	for _, c := range []struct{ joins, binds, fallback bool }{{}, {joins: true}, {joins: true, fallback: true}, {binds: true}, {binds: true, fallback: true}} {
 		var logged strings.Builder
 		log.SetOutput(&logged) // which slog writes to by default
 		var opts []applock.Option
 		if c.joins {
 			opts = append(opts, applock.JoinContext())
+		} else if c.binds {
+			opts = append(opts, applock.BindContext(func(ctx context.Context, _ *gorm.DB) context.Context { return ctx }))
 		}
 		s, router := testweb.New(t, testdb.New(t, testdb.SQLite), opts...), gin.New()
+		router.Use(func(g *gin.Context) {
+			g.Next()
+			assert.NoError(t, s.DB.WithContext(g).Exec("SELECT 1").Error, "outer middleware gets no ended transaction")
+		})
 		router.ContextWithFallback = c.fallback
 		router.POST("/", applockgin.Wrap(s.Once()), func(g *gin.Context) {
-			if c.fallback {
+			if c.joins {
 				s.Write(g, s.DB.WithContext(g))
 			}
 			g.Status(500)
@@ -158,7 +164,7 @@ func TestGinsOwnContextJoinsOrIsWarnedOf(t *testing.T) {
 		s.Start(router)
 		require.Equal(t, 500, s.Post("/", "k").Status)
 		require.Zero(t, s.Effects())
-		require.Equal(t, c.joins && !c.fallback, strings.Contains(logged.String(), "ContextWithFallback"))
+		require.Equal(t, c.binds && !c.fallback, strings.Contains(logged.String(), "ContextWithFallback"))
 	}
 }
 

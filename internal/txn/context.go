@@ -28,10 +28,11 @@ type txContext struct {
 	sources func() map[*sql.DB]bool
 }
 
-type txKey struct{}
+// txKey is a string that never changes: applockgin copies the value to a gin.Context, which hides other keys.
+const txKey = "applock:transaction"
 
 func (c *txContext) Value(key any) any {
-	if key == (txKey{}) {
+	if key == txKey {
 		return c
 	}
 	return c.Context.Value(key)
@@ -39,7 +40,7 @@ func (c *txContext) Value(key any) any {
 
 // inContext returns the innermost transaction of ctx, or nil.
 func inContext(ctx context.Context) *txContext {
-	c, _ := ctx.Value(txKey{}).(*txContext)
+	c, _ := ctx.Value(txKey).(*txContext)
 	return c
 }
 

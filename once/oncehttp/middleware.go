@@ -30,6 +30,7 @@ import (
 	"gorm.io/gorm"
 
 	"github.com/gorm-applock/applock"
+	"github.com/gorm-applock/applock/internal/engine/dialect"
 	"github.com/gorm-applock/applock/internal/httpx"
 	"github.com/gorm-applock/applock/once"
 )
@@ -87,20 +88,17 @@ func newMiddleware(db *gorm.DB, config Config, optional bool) (func(http.Handler
 	if _, err := config.Table.DDL(db.Name()); err != nil { // checks the name and the dialect
 		return nil, err
 	}
+	e, err := dialect.New(db)
+	if err != nil {
+		return nil, err
+	}
 	m := &middleware{
 		Middleware: httpx.Middleware{Package: packageName, DB: db, OnError: config.OnError},
-		config:     config, optional: optional, oneLock: hasOneLock(db),
+		config:     config, optional: optional, oneLock: e.Traits().OneLock,
 	}
 	return func(next http.Handler) http.Handler {
 		return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) { m.serve(w, r, next) })
 	}, nil
-}
-
-// hasOneLock reports whether all names share the lock of a write transaction. Such a database has
-// no session locks, which a dry run shows without a statement.
-func hasOneLock(db *gorm.DB) bool {
-	err := applock.WithSessionLock(db.Session(&gorm.Session{DryRun: true}), resourcePrefix, func(context.Context) error { return nil })
-	return errors.Is(err, applock.ErrUnsupported)
 }
 
 // Tx returns the transaction of r, or nil if it has none, as for a GET. The handler must do all its
