@@ -82,7 +82,7 @@ func (s *store) inspect(ctx context.Context) error {
 	if !has[headersColumn] {
 		// The column may be added at any moment, and no header may be lost. The server takes the inner
 		// name for the table's column if there is one, and else for the NULL around it.
-		headers = "(SELECT (SELECT headers FROM {table} i WHERE i.seq = m.seq) FROM (SELECT " + s.noBytes + " AS headers) absent)"
+		headers = "(SELECT (SELECT headers FROM {table} i WHERE i.seq = m.seq) FROM (SELECT " + s.noBytes + " AS headers) no_column)"
 	}
 	s.Words = strings.NewReplacer(append([]string{"{now}", s.now, "{headers}", headers}, words...)...)
 	return nil

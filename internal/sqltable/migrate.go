@@ -32,9 +32,10 @@ func (c *Conn) Create(ctx context.Context, ddl []string, columns string) error {
 }
 
 // Probe returns the server's error unless the table has the columns. It names them because
-// PostgreSQL refuses a prepared SELECT * after the table has gained one.
+// PostgreSQL refuses a prepared SELECT * after the table has gained one. It is no query, as an
+// error in one can make go-mssqldb hang on the next call.
 func (c *Conn) Probe(ctx context.Context, columns string) error {
-	_, err := Column[int](ctx, c, "SELECT "+columns+" FROM {table} WHERE 1 = 0")
+	_, err := c.Exec(ctx, "SELECT "+columns+" FROM {table} WHERE 1 = 0")
 	return err
 }
 
