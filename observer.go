@@ -37,7 +37,8 @@ type Event struct {
 	Waited  time.Duration
 	// Err is why a request failed, is retried, can deadlock or would be refused.
 	Err error
-	// Attempt is the number of the failed attempt, in an EventRetry.
+	// Attempt is the number of the failed attempt, in an EventRetry. An EventResult has it too if
+	// the refused request will be tried again.
 	Attempt int
 	// Holder is the same for an EventHold and its EventEnd, and unique in the process.
 	Holder uint64

@@ -244,3 +244,23 @@ func TestRefusedInstrument(t *testing.T) {
 	_, err := otelapplock.New(otelapplock.Config{MeterProvider: brokenProvider{}})
 	require.ErrorIs(t, err, assert.AnError)
 }
+
+func TestRefusalThatIsRetriedIsNoError(t *testing.T) {
+	f := newFixture(t, testdb.Postgres)
+	refusals := 0
+	refuse := applock.Intercept(func(context.Context, []applock.Claim) error {
+		refusals++
+		if refusals > 3 {
+			return nil
+		}
+		return applock.ErrTimeout
+	})
+	require.ErrorIs(t, applock.WithAppLock(f.db, "a", nothing, refuse, applock.Retry(1)), applock.ErrTimeout)
+	require.NoError(t, applock.Lead(f.db, "a", func(context.Context) error { return nil }, refuse))
+	var statuses []codes.Code
+	for _, span := range f.spans.Ended() {
+		statuses = append(statuses, span.Status().Code)
+	}
+	assert.Equal(t, []codes.Code{codes.Unset, codes.Error, codes.Unset, codes.Unset}, statuses)
+	assert.Contains(t, f.spans.Ended()[0].Attributes(), attribute.String("error.type", "timeout"))
+}

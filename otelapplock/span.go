@@ -36,7 +36,7 @@ func traceWait(ctx context.Context, tracer trace.Tracer, e applock.Event) {
 		span.SetAttributes(attribute.String("applock.stage", string(refusal.Stage)))
 	}
 	span.SetAttributes(attributesOf(about)...)
-	if e.Err != nil {
+	if retried := e.Attempt > 0; e.Err != nil && !retried {
 		span.SetStatus(codes.Error, string(e.Outcome))
 	}
 }

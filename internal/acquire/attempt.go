@@ -17,6 +17,9 @@ type Attempt struct {
 	Budget
 	// asker is the holder that sends the request, if that holds locks already. It cannot be what the request waits for.
 	asker *Holder
+	// number counts the tries, from 1. repeats, if set, says whether another follows a refusal.
+	number  int
+	repeats func(Result, error) bool
 }
 
 // Result is what came of an attempt.
@@ -59,6 +62,12 @@ func (a Attempt) By(h *Holder) *Attempt {
 	return &a
 }
 
+// Numbered returns the attempt as try n of a loop, which goes on after the refusals that repeats picks.
+func (a Attempt) Numbered(n int, repeats func(Result, error) bool) *Attempt {
+	a.number, a.repeats = n, repeats
+	return &a
+}
+
 // Restarted returns the attempt with its whole timeout ahead of it.
 func (a *Attempt) Restarted() *Attempt { return a.Within(NewBudget(a.Ctx, a.Timeout)) }
 
@@ -68,7 +77,11 @@ var retryBackoff = Backoff{First: 10 * time.Millisecond, Limit: time.Second}
 // rolled back when it fails, or else say that its failure is final.
 func (a *Attempt) Retry(try func(*Attempt) (final bool, _ error)) error {
 	for n := 1; ; n++ {
-		final, err := try(a.Restarted())
+		next := a.Restarted()
+		if n <= a.Retries {
+			next = next.Numbered(n, func(r Result, err error) bool { return (!a.Try || !r.Busy) && a.mayRetry(err) })
+		}
+		final, err := try(next)
 		if err == nil || final || n > a.Retries || !a.mayRetry(err) {
 			return err
 		}

@@ -67,7 +67,13 @@ func (a *Attempt) Observed(try func() (engine.Answer, error)) (result Result, er
 	}
 	err = ErrPanicked
 	a.Emit(Event{Kind: EventWait})
-	defer func() { a.Emit(Event{Kind: EventResult, AfterWait: result.Waited, Waited: a.Spent(), Err: err}) }()
+	defer func() {
+		e := Event{Kind: EventResult, AfterWait: result.Waited, Waited: a.Spent(), Err: err}
+		if err != nil && a.repeats != nil && a.Ctx.Err() == nil && a.repeats(result, err) {
+			e.Attempt = a.number
+		}
+		a.Emit(e)
+	}()
 	var answer engine.Answer
 	refused := a.refuseUnsent()
 	if refused == nil {

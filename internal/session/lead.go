@@ -24,7 +24,8 @@ var leadBackoff = acquire.Backoff{First: 50 * time.Millisecond, Limit: time.Seco
 // timeout must be Forever.
 func (l *Locker) Lead(a *acquire.Attempt, fn func(ctx context.Context) error) error {
 	for n, failures := 1, 1; ; n, failures = n+1, failures+1 {
-		h, _, err := l.lock(a, settings{scoped: true, stepTimeout: candidateStep})
+		try := a.Numbered(n, func(_ acquire.Result, err error) bool { return !isPermanent(err) })
+		h, _, err := l.lock(try, settings{scoped: true, stepTimeout: candidateStep})
 		if err == nil {
 			err = h.run(fn)
 			if h.Lost() == nil {
