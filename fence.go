@@ -17,10 +17,10 @@ import (
 // session lock, it returns [ErrNotHeld].
 //
 // The next holder waits for tx only if it takes the name as a session lock, with a version of
-// applock that has Fence. On MySQL the fenced transactions of one lock run one at a time.
+// applock that has Fence. On MySQL, and with [LockTable], the fenced transactions of one lock run one at a time.
 func Fence(tx *gorm.DB) error {
 	c, err := newCall(tx, nil, nil, callKind{})
-	if err == nil {
+	if err == nil && c.Engine.Leases() == nil {
 		_, err = c.Engine.Sessions()
 	}
 	switch {

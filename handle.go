@@ -18,7 +18,7 @@ type Handle struct {
 
 // LockSession waits for the lock on resource, and holds it outside any transaction until the caller
 // calls [Handle.Release]. db's context limits only the wait. For a lock that ends with a function,
-// use [WithSessionLock]. SQLite has no session locks.
+// use [WithSessionLock]. SQLite needs [LockTable].
 //
 // Handles share connections, so a process can hold thousands. A lost connection ends all its handles.
 func LockSession(db *gorm.DB, resource string, opts ...Option) (*Handle, error) {

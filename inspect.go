@@ -26,7 +26,7 @@ type LockInfo struct {
 	// Local marks an entry from this process's own records, which need no privilege. If
 	// it has reached the server, the server's entry for it is listed too.
 	Local bool
-	// SessionID is SQL Server's spid, PostgreSQL's backend pid or MySQL's connection id.
+	// SessionID is SQL Server's spid, PostgreSQL's backend pid or MySQL's connection id. A lease has none.
 	SessionID int64
 	// Host is the client's machine, and Program its application name.
 	Host    string
@@ -49,6 +49,9 @@ type LockInfo struct {
 // default principal (see [InspectAs]). With no resources it lists every application lock of the database,
 // also those of other programs and principals, in order of Resource. On PostgreSQL and MySQL it
 // can read a name only if this pool uses it, or its caller has used [Announce].
+//
+// With [LockTable] it lists every lease with its name, Host and Program, but only this pool's
+// transactions and waiters.
 //
 // If the server cannot be asked, or a grant or setting is missing, it returns what it could
 // learn together with an error that says so.

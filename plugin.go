@@ -31,6 +31,9 @@ func New(opts ...Option) *Plugin {
 	if p.invalid == nil && (defaults.hasMode || len(defaults.also) > 0) {
 		p.invalid = fmt.Errorf("%w: a Mode or Also belongs on a call, not on New", ErrInvalid)
 	}
+	if table := p.locker.Pools.Table; p.invalid == nil && table.KeepServerLocks && table.Name == "" {
+		p.invalid = fmt.Errorf("%w: KeepServerLocks needs LockTable", ErrInvalid)
+	}
 	return p
 }
 
@@ -43,7 +46,7 @@ func (p *Plugin) Initialize(db *gorm.DB) error {
 	if p.invalid != nil {
 		return p.invalid
 	}
-	e, err := dialect.New(db)
+	e, err := dialect.WithTable(db, nil, p.locker.Pools.Table)
 	if err != nil {
 		return err
 	}

@@ -17,7 +17,8 @@ import (
 //
 // Session locks share a few connections, so a lost connection ends several locks. They always
 // leave one connection of the pool for other work. Requesting a name that ctx already holds fails
-// at once with [ErrDeadlock]. SQLite has no session locks.
+// at once with [ErrDeadlock]. With [LockTable] they are leases, which need no connection of their
+// own; SQLite has session locks only then.
 func WithSessionLock(db *gorm.DB, resource string, fn func(ctx context.Context) error, opts ...Option) error {
 	c, err := newSessionCall(db, resource, fn != nil, opts, callKind{})
 	if err != nil {

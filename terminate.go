@@ -18,19 +18,23 @@ import (
 // alone and returns [ErrNotHeld]. It does the same if the server cannot tell, as on MySQL for a hold
 // that is less than a second old: call Inspect again. A missing privilege is an error that names the grant.
 //
-// An entry with Local set, or a db that is a transaction, is [ErrInvalid]. SQLite is [ErrUnsupported].
+// With [LockTable] it revokes one lease. The holder stops at its next heartbeat, and the name is free when
+// the lease would have expired, in case the holder does not hear of it.
+//
+// An entry with Local set, or a db that is a transaction, is [ErrInvalid]. SQLite without LockTable is [ErrUnsupported].
 func Terminate(db *gorm.DB, holder LockInfo) error {
 	c, err := newCall(db, nil, nil, callKind{})
 	if err != nil {
 		return err
 	}
 	server, err := c.Engine.Sessions()
+	isLease := c.Engine.Leases() != nil && (holder.SessionID == 0 || err != nil)
 	switch {
-	case err != nil:
+	case err != nil && !isLease:
 		return err
 	case holder.Key == "" || holder.Token == "":
 		return fmt.Errorf("%w: Terminate needs an entry from Inspect that is not Local", ErrInvalid)
-	case holder.SessionID <= 0:
+	case holder.SessionID <= 0 && !isLease:
 		return fmt.Errorf("%w: the lock belongs to a prepared or distributed transaction that has no session; commit that or roll it back", ErrUnsupported)
 	case c.Joined != nil:
 		return fmt.Errorf("%w: Terminate cannot run in a transaction", ErrInvalid)
@@ -39,11 +43,29 @@ func Terminate(db *gorm.DB, holder LockInfo) error {
 	}
 	ctx, cancel := context.WithTimeout(c.Ctx, lock.CleanupTimeout)
 	defer cancel()
-	ended, err := server.Terminate(ctx, c.On(c.Source), engine.SessionInfo{ID: holder.SessionID, Key: holder.Key, Token: holder.Token, Granted: holder.Granted})
+	listed := engine.SessionInfo{ID: holder.SessionID, Name: holder.Resource, Key: holder.Key, Token: holder.Token, Granted: holder.Granted}
+	if isLease {
+		return c.revoke(ctx, listed)
+	}
+	ended, err := server.Terminate(ctx, c.On(c.Source), listed)
 	if err != nil {
 		return fmt.Errorf("applock: terminate session %d: %w", holder.SessionID, err)
 	} else if !ended {
 		return fmt.Errorf("%w: session %d has ended, or may have moved on, since it was listed with %.200q", ErrNotHeld, holder.SessionID, holder.Resource)
+	}
+	return nil
+}
+
+func (c call) revoke(ctx context.Context, listed engine.SessionInfo) error {
+	var revoked bool
+	err := c.onConnection(ctx, func(conn engine.Conn) (err error) {
+		revoked, err = c.Engine.Leases().Revoke(ctx, conn, listed)
+		return err
+	})
+	if err != nil {
+		return fmt.Errorf("applock: revoke the lease on %.200q: %w", listed.Name, err)
+	} else if !revoked {
+		return fmt.Errorf("%w: the lease on %.200q has ended since it was listed", ErrNotHeld, listed.Name)
 	}
 	return nil
 }

@@ -9,6 +9,7 @@ import (
 
 	"github.com/gorm-applock/applock"
 	"github.com/gorm-applock/applock/internal/testdb"
+	"github.com/gorm-applock/applock/internal/tests/locktest"
 	"github.com/gorm-applock/applock/once"
 )
 
@@ -28,7 +29,7 @@ var finalize = once.Op{Resource: "invoice:481", ID: "finalize"}
 func open(tb testing.TB, d *testdb.Database, opts ...gorm.Option) *gorm.DB {
 	tb.Helper()
 	db := d.Open(tb, opts...)
-	require.NoError(tb, db.Use(applock.New()))
+	locktest.Use(tb, d, db)
 	return db
 }
 

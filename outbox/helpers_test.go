@@ -16,6 +16,7 @@ import (
 
 	"github.com/gorm-applock/applock"
 	"github.com/gorm-applock/applock/internal/testdb"
+	"github.com/gorm-applock/applock/internal/tests/locktest"
 	"github.com/gorm-applock/applock/outbox"
 )
 
@@ -35,7 +36,7 @@ type handler = func(context.Context, outbox.Message) error
 func open(tb testing.TB, d *testdb.Database) *gorm.DB {
 	tb.Helper()
 	db := d.Open(tb)
-	require.NoError(tb, db.Use(applock.New(applock.Timeout(patience))))
+	locktest.Use(tb, d, db, applock.Timeout(patience))
 	require.NoError(tb, outbox.Migrate(db))
 	return db
 }

@@ -23,7 +23,7 @@ func (silent) Acquire(context.Context, engine.Conn, engine.Request) (answer engi
 func TestZeroAnswerIsARefusal(t *testing.T) {
 	a := &Attempt{
 		Request: Request{Options: Options{NewError: func(r Refusal) error { return r.Err }}, Locks: []lock.Lock{{Key: lock.Key{Name: "a"}}}},
-		Route:   Route{Pool: &Pool{Engine: silent{}, queue: queue.New(func(m lock.Mode) lock.Mode { return m }, false)}},
+		Route:   Route{Pool: &Pool{Engine: silent{}, queues: [2]*queue.Queue{queue.New(func(m lock.Mode) lock.Mode { return m }, false)}}},
 		Budget:  NewBudget(t.Context(), time.Minute),
 	}
 	h, undone := NewHolder(a, func() bool { return true }), false

@@ -33,12 +33,13 @@ func (h *Holder) Admit(a *Attempt, try func([]lock.Lock) (engine.Answer, error),
 		})
 		return answer, err
 	}
+	tryAgain := func(locks []lock.Lock) (engine.Answer, error) { return h.repeat(a, locks, tryOrUndo) }
 	admit := h.admitAll
 	if a.Picks() {
 		admit = h.admitCandidates
 	}
 	return a.Observed(func() (engine.Answer, error) {
-		answer, err := admit(a, tryOrUndo)
+		answer, err := admit(a, tryAgain)
 		if err == nil {
 			h.ticket.Granted(a.Owner == engine.Session)
 		}
@@ -57,13 +58,13 @@ func (h *Holder) admitAll(a *Attempt, try func([]lock.Lock) (engine.Answer, erro
 	locks := slices.Clone(a.Locks) // the queue marks those that may not wait
 	var blocked *queue.Blocked
 	if a.mayQueue() {
-		h.ticket, blocked = a.queue.Enter(a.Ctx, locks, a.Left())
+		h.ticket, blocked = a.queue().Enter(a.Ctx, locks, a.Left())
 	}
 	for waited := false; ; waited = true {
 		if blocked != nil && a.Try && a.Ctx.Err() == nil {
 			// Those ahead may only be waiting for a connection, so the name need not be busy.
 			waited = true
-			h.ticket, blocked = a.queue.Enter(a.Ctx, locks, 0)
+			h.ticket, blocked = a.queue().Enter(a.Ctx, locks, 0)
 		}
 		if blocked != nil {
 			return engine.Answer{}, a.Refusal(StageQueue, engine.Answer{Code: engine.TimedOut, At: blocked.At})
@@ -87,7 +88,7 @@ func (h *Holder) admitAll(a *Attempt, try func([]lock.Lock) (engine.Answer, erro
 func (h *Holder) admitCandidates(a *Attempt, try func([]lock.Lock) (engine.Answer, error)) (engine.Answer, error) {
 	stage := StageQueue
 	answer, err := h.Pick(a, func(candidates []lock.Lock) (engine.Answer, error) {
-		free := a.queue.Free(candidates)
+		free := a.queue().Free(candidates)
 		if len(free) == 0 {
 			return engine.Answer{Code: engine.TimedOut}, nil
 		}
@@ -99,7 +100,7 @@ func (h *Holder) admitCandidates(a *Attempt, try func([]lock.Lock) (engine.Answe
 	} else if !answer.Granted() {
 		return answer, a.Refusal(stage, answer)
 	}
-	h.ticket = a.queue.Hold(answer.Taken)
+	h.ticket = a.queue().Hold(answer.Taken)
 	return answer, nil
 }
 
@@ -107,13 +108,14 @@ func (h *Holder) admitCandidates(a *Attempt, try func([]lock.Lock) (engine.Answe
 // refusal's index is into the attempt's locks. An error is the engine's, for [Attempt.Failure].
 func (h *Holder) Ask(ctx context.Context, a *Attempt, c engine.Conn, r engine.Request) (engine.Answer, error) {
 	r.Owner, r.AllowStale, r.Wait = a.Owner, r.AllowStale || a.AllowStale, a.ServerWait()
-	r.Announce, r.SingleWriter = a.Announce, a.SingleWriter
+	r.Announce, r.SingleWriter, r.Holds = a.Announce, a.SingleWriter, h.Holds
 	c.Shown = cmp.Or(c.Shown, &h.shown)
 	if a.Picks() {
-		r.Wait, r.Limit, r.Holds = 0, max(a.limit, 1), h.Holds
+		r.Wait, r.Limit = 0, max(a.limit, 1)
 		defer h.Waiting(a.Locks)()
 	} else {
 		defer h.Waiting(r.Locks)()
+		r = h.pastLeases(a, r)
 	}
 	answer, err := a.Engine.Acquire(ctx, c, r)
 	if err != nil {

@@ -48,5 +48,5 @@ func (h *Holder) blocks(l lock.Lock) (since time.Time, _ bool) {
 	defer h.mu.Unlock()
 	e := h.Pool.Engine
 	g, held := h.grants[l.Key]
-	return h.since, h.id != 0 && (held && !e.Effective(g.Mode).Compatible(e.Effective(l.Mode)) || h.Pool.Traits.OneLock)
+	return h.since, h.id != 0 && (held && !e.Effective(g.Mode).Compatible(e.Effective(l.Mode)) || h.Pool.oneLock(h.owner))
 }

@@ -80,7 +80,7 @@ func (a *Attempt) Observed(try func() (engine.Answer, error)) (result Result, er
 		answer, refused = try()
 	}
 	if refused != nil {
-		return Result{Busy: errors.Is(refused, lock.ErrTimeout) && !errors.Is(refused, ErrNoConnection) && !errors.Is(refused, errNoAnswer)}, refused
+		return Result{Busy: errors.Is(refused, lock.ErrTimeout) && !errors.Is(refused, ErrNoConnection) && !errors.Is(refused, ErrNoAnswer)}, refused
 	}
 	return Result{Taken: a.Taken(answer), Waited: answer.Code == engine.GrantedAfterWait}, nil
 }

@@ -131,7 +131,7 @@ func (h *Holder) Released(key lock.Key) {
 	for held := range h.grants {
 		h.raiseHighest(held)
 	}
-	h.Pool.queue.Freed(slices.Values([]lock.Key{key}))
+	h.Pool.queues[h.owner].Freed(slices.Values([]lock.Key{key}))
 }
 
 // Holds reports whether key was granted.
@@ -184,7 +184,7 @@ func (h *Holder) End() {
 	id, since, ctx, observers, grants := h.id, h.since, h.ctx, h.observers, h.grants
 	h.id, h.grants, h.ctx = 0, nil, nil
 	h.mu.Unlock()
-	h.Pool.queue.Freed(maps.Keys(grants))
+	h.Pool.queues[h.owner].Freed(maps.Keys(grants))
 	if id != 0 {
 		emit(ctx, observers, Event{Kind: EventEnd, Owner: h.owner, Holder: id, Age: time.Since(since)})
 	}

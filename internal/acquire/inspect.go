@@ -29,25 +29,26 @@ func (p *Pool) Keys() []lock.Key {
 // Inspect lists this process's holders and waiters of key.
 func (p *Pool) Inspect(key lock.Key) []engine.SessionInfo {
 	var infos []engine.SessionInfo
-	oneLock := p.Traits.OneLock
 	for h, open := range p.holders.Range {
-		if found := h.(*Holder).inspect(key, oneLock); len(found) > 0 && open.(func() bool)() {
+		if found := h.(*Holder).inspect(key); len(found) > 0 && open.(func() bool)() {
 			infos = append(infos, found...)
 		}
 	}
-	for _, w := range p.queue.Waiters(key) {
-		infos = append(infos, engine.SessionInfo{Mode: w.Mode, Age: time.Since(w.Since), Inexact: oneLock})
+	for owner, q := range slices.Compact(slices.Clone(p.queues[:])) {
+		for _, w := range q.Waiters(key) {
+			infos = append(infos, engine.SessionInfo{Mode: w.Mode, Age: time.Since(w.Since), Inexact: p.oneLock(engine.Owner(owner))})
+		}
 	}
 	return infos
 }
 
-func (h *Holder) inspect(key lock.Key, oneLock bool) (infos []engine.SessionInfo) {
+func (h *Holder) inspect(key lock.Key) (infos []engine.SessionInfo) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	add := func(mode lock.Mode, granted bool, since time.Time, inexact bool) {
 		infos = append(infos, engine.SessionInfo{Mode: h.Pool.Engine.Effective(mode), Granted: granted, Owner: h.owner.String(), Age: time.Since(since), Inexact: inexact})
 	}
-	if g, held := h.grants[key]; h.id != 0 && (held || oneLock) {
+	if g, held := h.grants[key]; h.id != 0 && (held || h.Pool.oneLock(h.owner)) {
 		add(g.Mode, true, h.since, !held)
 	}
 	if i := slices.IndexFunc(h.asking, func(l lock.Lock) bool { return l.Key == key }); i >= 0 {

@@ -32,7 +32,7 @@ func (a *Attempt) Choosing(names []string, limit int) *Attempt {
 // Picks reports whether the server chooses among candidates. Where one lock stands for all names,
 // there is no choice.
 func (a *Attempt) Picks() bool {
-	return (a.limit > 0 || a.Semaphore.Slots > 1) && !a.Traits.OneLock
+	return (a.limit > 0 || a.Semaphore.Slots > 1) && !a.oneLock(a.Owner)
 }
 
 // Taken returns the locks that an answer has granted. For none, it is those that would be if all were free.
@@ -91,7 +91,7 @@ func (h *Holder) Pick(a *Attempt, try func(candidates []lock.Lock) (engine.Answe
 	own := slices.Index(slots, h.OwnSlot(a)) // a transaction that asks again keeps its slot
 	slots[0], slots[own] = slots[own], slots[0]
 
-	w := a.queue.WaitForSlot(a.Locks[0].Key, len(slots), a.mayQueue())
+	w := a.queue().WaitForSlot(a.Locks[0].Key, len(slots), a.mayQueue())
 	defer w.Leave()
 	pause := func() bool { return a.Left() != 0 && w.Pause(a.Ctx, PollInterval, a.Left()) }
 	waited := w.OthersWait() && a.Left() != 0

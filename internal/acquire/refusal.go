@@ -60,7 +60,7 @@ func (a *Attempt) Refusal(stage Stage, answer engine.Answer) error {
 // These are the causes of timeouts that say nothing about the name.
 var (
 	ErrNoConnection = errors.New("no connection was available")
-	errNoAnswer     = errors.New("the server did not answer")
+	ErrNoAnswer     = errors.New("the server did not answer")
 )
 
 // Failure is the error for a step, run under ctx, that got no answer.
@@ -71,7 +71,7 @@ func (a *Attempt) Failure(ctx context.Context, stage Stage, err error) error {
 	case stage == StagePool:
 		return a.Refusal(stage, engine.Answer{Code: engine.TimedOut, Cause: ErrNoConnection})
 	default:
-		return a.Refusal(stage, engine.Answer{Code: engine.TimedOut, Cause: errNoAnswer})
+		return a.Refusal(stage, engine.Answer{Code: engine.TimedOut, Cause: ErrNoAnswer})
 	}
 }
 

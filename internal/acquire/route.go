@@ -11,6 +11,7 @@ import (
 
 	"github.com/gorm-applock/applock/internal/engine"
 	"github.com/gorm-applock/applock/internal/engine/dialect"
+	"github.com/gorm-applock/applock/internal/engine/table"
 	"github.com/gorm-applock/applock/internal/gormx"
 	"github.com/gorm-applock/applock/internal/lock"
 	"github.com/gorm-applock/applock/internal/queue"
@@ -18,15 +19,33 @@ import (
 
 // Pool is what the plugin keeps for one *sql.DB.
 type Pool struct {
-	DB      *sql.DB // nil if another plugin's wrapper hides it
-	Engine  engine.Engine
-	Traits  engine.Traits
-	queue   *queue.Queue
+	DB     *sql.DB // nil if another plugin's wrapper hides it
+	Engine engine.Engine
+	Traits engine.Traits
+	// queues has one for each owner. They are the same, unless transactions share one lock.
+	queues  [2]*queue.Queue
 	holders sync.Map // *Holder to a func() bool that says whether it is still open
 	// SourcesVerdict is set once it is known whether the pool shares its locks with dbresolver's other sources.
 	SourcesVerdict atomic.Pointer[error]
 	warnings       sync.Map // messages that have been logged
 }
+
+func newPool(db *sql.DB, e engine.Engine) *Pool {
+	p := &Pool{DB: db, Engine: e, Traits: e.Traits()}
+	byName := queue.New(e.Effective, false)
+	p.queues = [...]*queue.Queue{engine.Transaction: byName, engine.Session: byName}
+	if p.Traits.OneLock {
+		p.queues[engine.Transaction] = queue.New(e.Effective, true)
+	}
+	return p
+}
+
+// oneLock reports whether one lock of that owner stands for all names.
+func (p *Pool) oneLock(owner engine.Owner) bool {
+	return p.Traits.OneLock && owner == engine.Transaction
+}
+
+func (a *Attempt) queue() *queue.Queue { return a.queues[a.Owner] }
 
 // HasSpareConnection reports whether the pool could give one now without waiting.
 func (p *Pool) HasSpareConnection() bool {
@@ -38,7 +57,10 @@ func (p *Pool) HasSpareConnection() bool {
 }
 
 // Pools is a plugin's pools. The zero value is ready.
-type Pools struct{ known sync.Map }
+type Pools struct {
+	Table table.Config
+	known sync.Map
+}
 
 type poolKey struct {
 	db      *sql.DB
@@ -71,11 +93,11 @@ func (p *Pools) Route(db *gorm.DB) (Route, error) {
 	key := poolKey{gormx.SQLDB(db.Config, r.Source), db.Name()}
 	known, ok := p.known.Load(key)
 	if !ok {
-		e, err := dialect.New(db)
+		e, err := dialect.WithTable(db, key.db, p.Table)
 		if err != nil {
 			return r, err
 		}
-		known, _ = p.known.LoadOrStore(key, &Pool{DB: key.db, Engine: e, Traits: e.Traits(), queue: queue.New(e.Effective, e.Traits().OneLock)})
+		known, _ = p.known.LoadOrStore(key, newPool(key.db, e))
 	}
 	r.Pool = known.(*Pool)
 	return r, nil
@@ -90,4 +112,16 @@ func (r Route) Warn(message string) {
 	if !warned {
 		r.Config.Logger.Warn(context.Background(), "applock: %s", message)
 	}
+}
+
+// Borrow calls use with a connection of the pool.
+func (r Route) Borrow(ctx context.Context, use func(engine.Conn) error) error {
+	return gormx.RetryBadConn(r.DB, func() error {
+		conn, err := r.DB.Conn(ctx)
+		if err != nil {
+			return err
+		}
+		defer func() { _ = conn.Close() }()
+		return use(r.On(conn))
+	})
 }

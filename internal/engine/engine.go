@@ -20,6 +20,7 @@ type Engine interface {
 	Transactions
 	RowReader
 	Inspector
+	Rows
 	// Sessions returns the engine's session locks, or ErrUnsupported.
 	Sessions() (Sessions, error)
 }

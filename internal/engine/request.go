@@ -81,6 +81,10 @@ type Answer struct {
 	Taken []lock.Lock
 	// AfterSnapshot says that the transaction's snapshot is older than the grant, though it has read nothing.
 	AfterSnapshot bool
+	// Read says that the engine has started the snapshot, and found it current.
+	Read bool
+	// Again, if set, has a transaction that is not Joined ask again.
+	Again Again
 	// Warning, if any, is about the server.
 	Warning string
 }

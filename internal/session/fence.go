@@ -7,6 +7,7 @@ import (
 	"fmt"
 
 	"github.com/gorm-applock/applock/internal/acquire"
+	"github.com/gorm-applock/applock/internal/engine"
 	"github.com/gorm-applock/applock/internal/lock"
 )
 
@@ -55,7 +56,9 @@ func (f Fence) Companions() []lock.Lock {
 func (f Fence) Confirm(a *acquire.Attempt, witness lock.Key, stillHas func() error) error {
 	var missing error
 	for _, h := range f {
-		if fenced, err := h.confirm(a, witness); err != nil {
+		if h.conn == nil {
+			continue
+		} else if fenced, err := h.confirm(a, witness); err != nil {
 			return err
 		} else if fenced || missing != nil {
 			continue // a loss of any other matters more
@@ -69,6 +72,28 @@ func (f Fence) Confirm(a *acquire.Attempt, witness lock.Key, stillHas func() err
 		}
 	}
 	return missing
+}
+
+// ConfirmLeases has c's transaction, which has locked the companions, prove that no lease has a successor.
+func (f Fence) ConfirmLeases(a *acquire.Attempt, c engine.Conn) error {
+	for _, h := range f {
+		if l := h.lease.Load(); l != nil {
+			if err := l.confirm(a, c); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+// Lost returns the loss of any of the locks.
+func (f Fence) Lost() error {
+	for _, h := range f {
+		if err := h.Lost(); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 func (h *Handle) confirm(a *acquire.Attempt, witness lock.Key) (bool, error) {

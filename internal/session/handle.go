@@ -17,8 +17,10 @@ type Handle struct {
 	// endHold removes the lock from this process's records, once.
 	endHold func()
 	holder  *acquire.Holder
-	conn    *conn
 	lock    lock.Lock
+	// The lock is kept by a connection, by a lease, or by both.
+	conn  *conn
+	lease atomic.Pointer[lease]
 	// outer are the session locks under which it was taken, the innermost last.
 	outer atomic.Pointer[[]*Handle]
 	// scoped says that its context ends with the caller's.
@@ -31,18 +33,23 @@ type Handle struct {
 	released  atomic.Bool
 }
 
+func (r *request) newHandle(a *acquire.Attempt, l lock.Lock) *Handle {
+	h := &Handle{endHold: sync.OnceFunc(r.holder.End), holder: r.holder, lock: l}
+	h.ctx, h.cancel = context.WithCancelCause(h.nest(a, r.scoped))
+	return h
+}
+
 // attach makes the handle for a lock that the connection holds, which is shared from then on.
 func (c *conn) attach(r *request, a *acquire.Attempt, l lock.Lock) (*Handle, error) {
-	h := &Handle{endHold: sync.OnceFunc(r.holder.End), holder: r.holder, conn: c, lock: l}
-	parent := h.nest(a, r.scoped)
-	a = h.attempt
+	h := r.newHandle(a, l)
+	h.conn, a = c, h.attempt
 
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.ctx.Err() != nil {
+		h.cancel(nil)
 		return nil, context.Cause(c.ctx)
 	}
-	h.ctx, h.cancel = context.WithCancelCause(parent)
 	key := c.server.Fold(l.Key)
 	if c.locks[key] == nil {
 		c.locks[key] = &heldLock{Lock: l}
@@ -67,6 +74,9 @@ func (h *Handle) Context() context.Context { return h.ctx }
 
 // Lost returns ErrLockLost if the lock is known to be lost.
 func (h *Handle) Lost() error {
+	if l := h.lease.Load(); l != nil {
+		l.checkTime()
+	}
 	if loss := h.loss.Load(); loss != nil {
 		return *loss
 	}
@@ -76,7 +86,7 @@ func (h *Handle) Lost() error {
 func (h *Handle) lose(cause error) {
 	loss := fmt.Errorf("%w: %.200q: %w", lock.ErrLockLost, h.attempt.Locks[0].Name, cause)
 	h.loss.CompareAndSwap(nil, &loss)
-	h.cancel(h.Lost())
+	h.cancel(*h.loss.Load())
 }
 
 // Release returns ErrLockLost unless the server confirms that the lock was still held. Later calls
@@ -91,9 +101,17 @@ func (h *Handle) Release() error {
 }
 
 func (h *Handle) unlock() {
-	c := h.conn
 	h.released.Store(true)
 	h.cancel(nil)
+	if h.conn != nil {
+		defer h.conn.unlock(h)
+	}
+	if l := h.lease.Load(); l != nil {
+		l.release()
+	}
+}
+
+func (c *conn) unlock(h *Handle) {
 	defer c.leave(h.attempt)
 	ctx, cancel := c.untilSilent(h.attempt.Ctx, lock.CleanupTimeout)
 	defer cancel()

@@ -1,5 +1,5 @@
 // Package session holds locks that span transactions. They share a few connections of the pool,
-// each with one heartbeat.
+// each with one heartbeat, or else are leases in the lock table.
 package session
 
 import (
@@ -21,6 +21,8 @@ type Locker struct {
 func Check(r acquire.Route) error {
 	if r.DB == nil {
 		return fmt.Errorf("%w: session locks need a *sql.DB, which another plugin hides", lock.ErrUnsupported)
+	} else if r.Engine.Leases() != nil {
+		return nil
 	}
 	_, err := r.Engine.Sessions()
 	return err
@@ -54,7 +56,7 @@ func (l *Locker) lock(a *acquire.Attempt, s settings) (h *Handle, last acquire.R
 	known, ok := l.pools.Load(a.Pool)
 	if !ok {
 		server, _ := a.Engine.Sessions() // which Check has seen
-		known, _ = l.pools.LoadOrStore(a.Pool, &pool{Pool: a.Pool, server: server, opening: make(chan struct{}, 1)})
+		known, _ = l.pools.LoadOrStore(a.Pool, &pool{Pool: a.Pool, server: server, renewer: newRenewer(a.Engine.Leases()), opening: make(chan struct{}, 1)})
 	}
 	err = a.Retry(func(a *acquire.Attempt) (final bool, err error) {
 		r := &request{settings: s, pool: known.(*pool), attempt: a, holder: acquire.NewHolder(a, func() bool { return true })}

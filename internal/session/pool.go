@@ -22,7 +22,9 @@ const (
 // pool is the connections that session locks have taken from one *sql.DB.
 type pool struct {
 	*acquire.Pool
-	server engine.Sessions
+	// server is nil if only leases keep the locks, and renewer if only connections do.
+	server  engine.Sessions
+	renewer *renewer
 	// opening has room for the one request that gets a connection to share.
 	opening chan struct{}
 	polling atomic.Int64

@@ -30,7 +30,7 @@ func (r *request) admit() (*Handle, acquire.Result, error) {
 			r.holder.End()
 		}
 	}()
-	result, err := r.holder.Admit(a, r.ask, func(bool) {})
+	result, err := r.holder.Admit(a, r.askAll, func(bool) {})
 	if err != nil {
 		return nil, result, err
 	}

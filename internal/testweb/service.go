@@ -20,6 +20,7 @@ import (
 	"github.com/gorm-applock/applock"
 	"github.com/gorm-applock/applock/applockhttp"
 	"github.com/gorm-applock/applock/internal/testdb"
+	"github.com/gorm-applock/applock/internal/tests/locktest"
 	"github.com/gorm-applock/applock/once"
 	"github.com/gorm-applock/applock/once/oncehttp"
 )
@@ -43,8 +44,8 @@ type Service struct {
 func New(t *testing.T, d *testdb.Database, opts ...applock.Option) *Service {
 	t.Helper()
 	s := &Service{t: t, DB: d.Open(t), Rival: d.Open(t), Reported: make(chan error, 100), access: Accesses["Tx"]}
-	require.NoError(t, s.DB.Use(applock.New(opts...)))
-	require.NoError(t, s.Rival.Use(applock.New()))
+	locktest.Use(t, d, s.DB, opts...)
+	locktest.Use(t, d, s.Rival)
 	require.NoError(t, once.Migrate(s.Rival))
 	require.NoError(t, s.Rival.Exec("CREATE TABLE effects (n int)").Error)
 	return s

@@ -27,7 +27,7 @@ func Probe(a *acquire.Attempt) *acquire.Attempt {
 // CheckSession takes the attempt's lock as a session lock, where there can be one, and sees another
 // connection refused it.
 func CheckSession(sessions *session.Locker, a *acquire.Attempt) error {
-	if session.Check(a.Route) != nil || a.DB.Stats().MaxOpenConnections == 1 || !a.HasSpareConnection() {
+	if session.Check(a.Route) != nil || a.Traits.OneLock || a.DB.Stats().MaxOpenConnections == 1 || !a.HasSpareConnection() {
 		return nil
 	}
 	r := a.Request
@@ -43,7 +43,8 @@ func CheckSession(sessions *session.Locker, a *acquire.Attempt) error {
 // Check takes the attempt's lock, which nobody else wants, and sees a second connection refused it.
 func Check(a *acquire.Attempt, db *gorm.DB) error {
 	_, err := Run(a, db, Enter, func(*gorm.DB, []lock.Lock) error {
-		if a.Traits.OneLock || !a.HasSpareConnection() { // a second connection may be to another in-memory database
+		// A second connection may be to another in-memory database, or to a node that refuses only at commit.
+		if a.Traits.OneLock || a.Engine.Leases() != nil || !a.HasSpareConnection() {
 			return nil
 		}
 		return checkRefused(a)

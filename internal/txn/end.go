@@ -24,7 +24,7 @@ func (t *Transaction) Commit() error {
 	case errors.Is(err, sql.ErrTxDone):
 		return fmt.Errorf("%w: fn ended the transaction itself: %w", lock.ErrInvalid, err)
 	case err == nil || t.Pool.Engine.CommitRefused(err):
-		return err
+		return t.Pool.Engine.Explain(err)
 	default:
 		return lock.Wrap(lock.ErrCommitUnknown, err)
 	}

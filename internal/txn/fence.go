@@ -40,6 +40,9 @@ func (t *Transaction) fence(a *acquire.Attempt, locks session.Fence, err error) 
 		r.Locks, r.AllowStale = locks.Companions(), true // what the transaction reads does not depend on their last holder
 		_, err = t.Acquire(a.For(r))
 	}
+	if err == nil {
+		err = locks.ConfirmLeases(a, t.Conn(a))
+	}
 	stillHas := func() error {
 		if err != nil {
 			return err
@@ -52,6 +55,7 @@ func (t *Transaction) fence(a *acquire.Attempt, locks session.Fence, err error) 
 	}
 	// A loss explains any other failure: it ends the context, and the next holder may have locked the companion.
 	unconfirmed := locks.Confirm(a, witness, stillHas)
+	unconfirmed = cmp.Or(locks.Lost(), unconfirmed)
 	if err == nil || errors.Is(unconfirmed, lock.ErrLockLost) {
 		return unconfirmed
 	}

@@ -142,6 +142,9 @@ func (t *Transaction) send(ctx context.Context, a *acquire.Attempt, r engine.Req
 	if anyNew && !a.AllowStale {
 		t.NoteNewLock()
 	}
+	if answer.Read {
+		t.NoteRead()
+	}
 	return answer, nil
 }
 

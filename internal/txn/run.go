@@ -66,7 +66,7 @@ func (t Entered) protect(a *acquire.Attempt, db *gorm.DB, fn Func) error {
 	}
 	t.Bind(a, tx.Statement)
 	if err := fn(tx, t.Taken); err != nil {
-		return err
+		return a.Engine.Explain(err)
 	}
 	return cmp.Or(lock.Canceled(a.Ctx), t.Verify())
 }

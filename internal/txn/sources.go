@@ -1,6 +1,8 @@
 package txn
 
 import (
+	"cmp"
+	"context"
 	"database/sql"
 	"errors"
 	"fmt"
@@ -41,6 +43,9 @@ func compareSources(pools *acquire.Pools, a *acquire.Attempt, db *gorm.DB, sourc
 	own := a.Route
 	own.Source, own.Joined = a.DB, nil
 	probe := Probe(a.Along(own))
+	if a.Engine.Leases() != nil {
+		return compareTables(probe, sources)
+	}
 	holder, err := begin(probe.Within(a.Budget))
 	if err != nil {
 		return err
@@ -61,4 +66,32 @@ func compareSources(pools *acquire.Pools, a *acquire.Attempt, db *gorm.DB, sourc
 		}
 	}
 	return nil
+}
+
+// errSplitTables is no verdict, as a node may only be lagging.
+var errSplitTables = fmt.Errorf("%w: dbresolver sends this statement to any of several sources, and one does not show what was written to the lock table on another; "+
+	"give it one source, or nodes of one cluster", lock.ErrUnsupported)
+
+// compareTables takes a lease on a's pool, and waits for each source to list it. A transaction would
+// show nothing, as another node refuses the same name only at commit.
+func compareTables(a *acquire.Attempt, sources []*sql.DB) error {
+	ctx, cancel := context.WithTimeout(a.Ctx, lock.CleanupTimeout)
+	defer cancel()
+	err := a.Borrow(ctx, func(c engine.Conn) error { // the lease expires by itself
+		_, answer, err := a.Engine.Leases().Take(ctx, c, engine.Request{Locks: a.Locks, Wait: lock.CleanupTimeout, Heartbeat: lock.CleanupTimeout})
+		if err == nil && !answer.Granted() {
+			return a.Refusal(acquire.StageServer, answer)
+		}
+		return err
+	})
+	for err == nil && len(sources) > 0 {
+		var listed []engine.SessionInfo
+		listed, err = a.Engine.Inspect(a.Ctx, a.On(sources[0]), a.Locks[0].Key)
+		if len(listed) > 0 {
+			sources, err = sources[1:], nil
+		} else if err == nil && !acquire.Sleep(ctx, acquire.PollInterval) {
+			err = cmp.Or(lock.Canceled(a.Ctx), errSplitTables)
+		}
+	}
+	return err
 }

@@ -9,6 +9,7 @@ import (
 	"database/sql"
 	"slices"
 	"sync"
+	"sync/atomic"
 
 	"gorm.io/gorm"
 
@@ -68,6 +69,7 @@ type Record struct {
 	// mayRollBack picks the failures to remember while there is no holder.
 	mayRollBack func(error) bool
 
+	stamp atomic.Int64
 	// turn is held for each statement.
 	turn sync.Mutex
 

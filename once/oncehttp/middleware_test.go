@@ -22,6 +22,7 @@ import (
 
 	"github.com/gorm-applock/applock"
 	"github.com/gorm-applock/applock/internal/testdb"
+	"github.com/gorm-applock/applock/internal/tests/locktest"
 	"github.com/gorm-applock/applock/once"
 	"github.com/gorm-applock/applock/once/oncehttp"
 )
@@ -41,7 +42,7 @@ type service struct {
 func serve(t *testing.T, d *testdb.Database, handle http.HandlerFunc, opts ...applock.Option) *service {
 	t.Helper()
 	s := &service{t: t, db: d.Open(t), reported: make(chan error, 10)}
-	require.NoError(t, s.db.Use(applock.New(opts...)))
+	locktest.Use(t, d, s.db, opts...)
 	require.NoError(t, once.Migrate(s.db))
 	if s.db.Exec("DELETE FROM effects").Error != nil {
 		require.NoError(t, s.db.Exec("CREATE TABLE effects (n int)").Error)

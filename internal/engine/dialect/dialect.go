@@ -2,6 +2,7 @@
 package dialect
 
 import (
+	"database/sql"
 	"fmt"
 
 	"gorm.io/gorm"
@@ -11,6 +12,7 @@ import (
 	"github.com/gorm-applock/applock/internal/engine/postgres"
 	"github.com/gorm-applock/applock/internal/engine/sqlite"
 	"github.com/gorm-applock/applock/internal/engine/sqlserver"
+	"github.com/gorm-applock/applock/internal/engine/table"
 	"github.com/gorm-applock/applock/internal/lock"
 )
 
@@ -29,6 +31,15 @@ func New(db *gorm.DB) (engine.Engine, error) {
 		return replacer.Replace(e), nil
 	}
 	return e, err
+}
+
+// WithTable is New for a plugin that may have a lock table. A Replacer takes the table's place too.
+func WithTable(db *gorm.DB, pool *sql.DB, config table.Config) (engine.Engine, error) {
+	e, err := New(db)
+	if err != nil || config.Name == "" || db.Plugins[ReplacerName] != nil {
+		return e, err
+	}
+	return table.New(e, db.Dialector, pool, config)
 }
 
 func named(name string) (engine.Engine, error) {

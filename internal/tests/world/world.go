@@ -16,6 +16,7 @@ import (
 
 	"github.com/gorm-applock/applock"
 	"github.com/gorm-applock/applock/internal/testdb"
+	"github.com/gorm-applock/applock/internal/tests/locktest"
 )
 
 const (
@@ -37,15 +38,34 @@ type World struct {
 	*testing.T
 	*testdb.Database
 	DB, Rival *gorm.DB
+	// Table says that each pool has LockTable.
+	Table bool
 }
 
 // New makes a world of d.
-func New(t *testing.T, d *testdb.Database) *World {
+func New(t *testing.T, d *testdb.Database) *World { return newWorld(t, d, locktest.Wanted(d)) }
+
+// NewWithTable is New, with LockTable on each pool.
+func NewWithTable(t *testing.T, d *testdb.Database) *World { return newWorld(t, d, true) }
+
+// EachWithTable is Each, with LockTable on each pool.
+func EachWithTable(t *testing.T, test func(*World), only ...testdb.Engine) {
+	t.Parallel()
+	if len(only) == 0 {
+		only = []testdb.Engine{testdb.SQLite, testdb.Postgres, testdb.MySQL}
+	}
+	testdb.Each(t, func(t *testing.T, d *testdb.Database) { test(NewWithTable(t, d)) }, only...)
+}
+
+func newWorld(t *testing.T, d *testdb.Database, table bool) *World {
 	if os.Getenv("APPLOCK_TEST_CONNECTOR") != "" {
 		d.Wrap = applock.Connector
 	}
-	w := &World{T: t, Database: d}
+	w := &World{T: t, Database: d, Table: table}
 	w.DB, w.Rival = w.Pool(), w.Pool()
+	if table {
+		require.NoError(t, applock.MigrateLocks(w.Rival))
+	}
 	return w
 }
 
@@ -66,7 +86,7 @@ func EachWithConnector(t *testing.T, test func(*World), only ...testdb.Engine) {
 
 // Sub runs a subtest in the same world.
 func (w *World) Sub(name string, test func(*World)) {
-	w.Run(name, func(t *testing.T) { test(&World{T: t, Database: w.Database, DB: w.DB, Rival: w.Rival}) })
+	w.Run(name, func(t *testing.T) { test(&World{T: t, Database: w.Database, DB: w.DB, Rival: w.Rival, Table: w.Table}) })
 }
 
 // Pool is Configured with GORM's defaults.
@@ -76,6 +96,9 @@ func (w *World) Pool(opts ...applock.Option) *gorm.DB { return w.Configured(&gor
 // connections in use.
 func (w *World) Configured(config *gorm.Config, opts ...applock.Option) *gorm.DB {
 	db := w.Open(w, config)
+	if w.Table {
+		opts = append([]applock.Option{applock.LockTable("")}, opts...)
+	}
 	require.NoError(w, db.Use(applock.New(append([]applock.Option{applock.Timeout(Patience)}, opts...)...)))
 	pool := SQLDB(w, db)
 	w.Cleanup(func() {
@@ -87,7 +110,7 @@ func (w *World) Configured(config *gorm.Config, opts ...applock.Option) *gorm.DB
 // BehindProxy returns the world with db, but not rival, behind a proxy.
 func (w *World) BehindProxy() (*World, *testdb.Proxy) {
 	d, proxy := w.Proxied(w)
-	behind := &World{T: w.T, Database: d, Rival: w.Rival}
+	behind := &World{T: w.T, Database: d, Rival: w.Rival, Table: w.Table}
 	behind.DB = behind.Pool()
 	return behind, proxy
 }
@@ -128,7 +151,17 @@ func (w *World) SkipOn(reason string, engines ...testdb.Engine) {
 func (w *World) NeedsDistinctNames() { w.SkipOn("all names run in turn", testdb.SQLite) }
 
 // NeedsSharedModes skips the test where no lock can be shared.
-func (w *World) NeedsSharedModes() { w.SkipOn("every mode is exclusive", testdb.SQLite, testdb.MySQL) }
+func (w *World) NeedsSharedModes() {
+	w.SkipOn("every mode is exclusive", testdb.SQLite, testdb.MySQL)
+	w.SkipWithTable("makes every mode exclusive")
+}
+
+// SkipWithTable skips the test under LockTable, on all engines or on only some.
+func (w *World) SkipWithTable(reason string, only ...testdb.Engine) {
+	if w.Table && (len(only) == 0 || slices.Contains(only, w.Engine)) {
+		w.Skip("the lock table " + reason)
+	}
+}
 
 // SkipOnBabelfish skips the test on Babelfish.
 func (w *World) SkipOnBabelfish(reason string) {
