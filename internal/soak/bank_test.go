@@ -2,14 +2,17 @@ package soak_test
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
+	"net/http"
 	"slices"
 	"strconv"
 
 	"gorm.io/gorm"
 
 	"github.com/gorm-applock/applock"
+	"github.com/gorm-applock/applock/applockhttp"
 	"github.com/gorm-applock/applock/once"
 	"github.com/gorm-applock/applock/outbox"
 )
@@ -110,6 +113,13 @@ func (t *teller) run() (replayed bool, err error) {
 		err = t.withFreePair(readAndBook)
 	case viaAcquire:
 		err = t.inOwnTransaction(readAndBook)
+	case viaRun:
+		// Only the context ties the statements to the transaction.
+		err = applock.Run(t.db.Statement.Context, t.worker.joining, lockName(t.From), func(ctx context.Context) error {
+			return readAndBook(t.worker.joining.WithContext(ctx))
+		}, applock.Also(lockName(t.To), applock.Exclusive))
+	case viaHTTP:
+		err = t.serveHTTP([]string{lockName(t.From), lockName(t.To)}, false, func(r *http.Request) error { return readAndBook(applockhttp.Tx(r)) })
 	}
 	return replayed, err
 }
@@ -195,14 +205,20 @@ func isSerializationFailure(err error) bool {
 
 // addAfterCommit has the transfer announce its commit. A probe also looks for the commit from
 // another connection, and adds a second announcement under a savepoint that it rolls back.
-func (t *teller) addAfterCommit(tx *gorm.DB, read account) error {
+func (t *teller) addAfterCommit(tx *gorm.DB, read account) (err error) {
 	if t.Path == viaAcquire && !t.worker.settings.seesOwnCommits() {
 		return nil
 	}
 	t.announces = true
+	var here place
+	if t.Probe {
+		if here, err = placeOf(tx); err != nil {
+			return err
+		}
+	}
 	announce := func() {
 		t.worker.notify(notice{AfterCommit: t.ID})
-		if now := (account{}); t.Probe && t.db.Take(&now, read.ID).Error == nil && now.Version <= read.Version {
+		if t.Probe && t.stillShows(read, here) {
 			_ = t.worker.report(fmt.Errorf("AfterCommit ran before transfer %d had committed", t.ID))
 		}
 	}
@@ -210,11 +226,19 @@ func (t *teller) addAfterCommit(tx *gorm.DB, read account) error {
 		return err
 	}
 	errUndo := errors.New("back to the savepoint")
-	err := tx.Transaction(func(tx *gorm.DB) error { return cmp.Or(applock.AfterCommit(tx, announce), errUndo) })
+	err = tx.Transaction(func(tx *gorm.DB) error { return cmp.Or(applock.AfterCommit(tx, announce), errUndo) })
 	if errors.Is(err, errUndo) {
 		return nil
 	}
 	return err
+}
+
+// stillShows reports whether another connection finds the account as it was read. One to another
+// server proves nothing, as that may lag.
+func (t *teller) stillShows(read account, here place) bool {
+	var now struct{ Version, Port int64 }
+	err := t.db.Raw("SELECT version, "+placeColumns[t.db.Name()]+" FROM accounts WHERE id = ?", read.ID).Scan(&now).Error
+	return err == nil && now.Port == here.Port && now.Version <= read.Version
 }
 
 func (a account) plus(amount int64) account { return account{a.ID, a.Balance + amount, a.Version + 1} }

@@ -20,8 +20,8 @@ import (
 
 // cluster is a database, its workers, and the record of what they were asked.
 type cluster struct {
-	t       *testing.T
-	db      *testdb.Database
+	t *testing.T
+	servers
 	admin   *gorm.DB
 	nodes   []*node
 	started time.Time
@@ -39,22 +39,20 @@ type node struct {
 }
 
 // newCluster starts the workers, whose settings it completes.
-func newCluster(t *testing.T, db *testdb.Database, workers ...workerSettings) *cluster {
+func newCluster(t *testing.T, s servers, workers ...workerSettings) *cluster {
 	t.Helper()
-	c := &cluster{t: t, db: db, admin: db.Open(t), started: time.Now(), history: newHistory()}
-	require.NoError(t, c.admin.Use(applock.New()))
+	c := &cluster{t: t, servers: s, started: time.Now(), history: newHistory()}
+	c.openAdmin()
 	require.NoError(t, c.admin.AutoMigrate(&account{}, &entry{}, &mark{}))
 	require.NoError(t, once.Migrate(c.admin))
 	require.NoError(t, outbox.Migrate(c.admin))
 	require.NoError(t, c.admin.Create(new(openingAccounts())).Error)
-	pool, err := c.admin.DB()
-	require.NoError(t, err)
-	pool.SetMaxIdleConns(0) // so that any lasting session is a worker's
 
 	for number, settings := range workers {
-		proxied, proxy := db.Proxied(t)
-		settings.Engine, settings.DSN, settings.Number = string(db.Engine), proxied.DSN, number
-		if db.Engine == testdb.MySQL && number > 0 {
+		proxied, proxy := c.db.Proxied(t)
+		settings.Engine, settings.DSN, settings.Number = string(c.db.Engine), proxied.DSN, number
+		settings.Replicated = c.pair != nil
+		if c.db.Engine == testdb.MySQL && number > 0 {
 			// One worker prepares each statement, as the driver does by default. That is slow.
 			config, err := mysql.ParseDSN(settings.DSN)
 			require.NoError(t, err)
@@ -66,6 +64,14 @@ func newCluster(t *testing.T, db *testdb.Database, workers ...workerSettings) *c
 		c.respawn(n)
 	}
 	return c
+}
+
+func (c *cluster) openAdmin() {
+	c.admin = c.db.Open(c.t)
+	require.NoError(c.t, c.admin.Use(applock.New()))
+	pool, err := c.admin.DB()
+	require.NoError(c.t, err)
+	pool.SetMaxIdleConns(0) // so that any lasting session is a worker's
 }
 
 func openingAccounts() (accounts []account) {

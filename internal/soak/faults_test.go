@@ -27,7 +27,7 @@ type fault struct {
 	first, every int
 }
 
-var faultKinds = []fault{
+var commonFaults = []fault{
 	{"kill-worker", strike.killWorker, 0, 1},
 	{"kill-worker-at-commit", strike.killWorkerAtCommit, 0, 1},
 	{"kill-session", strike.killSession, 0, 1},
@@ -50,10 +50,10 @@ var faultKinds = []fault{
 }
 
 // schedule deals the kinds in shuffled rounds, so that a short run has them all but the long ones.
-func schedule(n int, random *rand.Rand) (faults []fault) {
+func schedule(kinds []fault, n int, random *rand.Rand) (faults []fault) {
 	for round := 0; len(faults) < n; round++ {
-		for _, i := range random.Perm(len(faultKinds)) {
-			if f := faultKinds[i]; round%f.every == f.first {
+		for _, i := range random.Perm(len(kinds)) {
+			if f := kinds[i]; round%f.every == f.first {
 				faults = append(faults, f)
 			}
 		}
@@ -85,6 +85,8 @@ func (s strike) among(first int) strike {
 	s.node = s.nodes[s.target]
 	return s
 }
+
+func (s strike) rival() int { return (s.target + 1) % len(s.nodes) }
 
 // holder starts a request on one of the paths, and stops it between its reads and writes. It is
 // nil if the request did not get that far.
@@ -147,7 +149,7 @@ func (s strike) killWorkerAtCommit() bool {
 }
 
 func (s strike) killSession() bool {
-	return s.harm(allPaths, func(victim *call) { s.endSession(victim.paused.Session) })
+	return s.harm(allPaths, func(victim *call) { s.endSession(victim.paused.Place.Session) })
 }
 
 func (s strike) endSession(id int64) {
@@ -155,7 +157,14 @@ func (s strike) endSession(id int64) {
 	require.Eventually(s.t, func() bool { return !slices.Contains(s.db.Sessions(s.t), id) }, patience, time.Millisecond)
 }
 
-func (s strike) restartServer() bool { return s.harm(allPaths, func(*call) { s.db.Restart(s.t) }) }
+func (s strike) restartServer() bool {
+	return s.harm(allPaths, func(*call) {
+		s.db.Restart(s.t)
+		if s.pair != nil {
+			s.pair.CatchUp(s.t) // recovery shows commits that the standby has yet to get
+		}
+	})
+}
 
 func (s strike) cut() bool { return s.harm(allPaths, func(*call) { s.proxy.Cut() }) }
 
@@ -233,9 +242,8 @@ func (s strike) takeOver(at pausePoint, frozen bool) bool {
 	if holder >= 0 {
 		s.endSession(locks[holder].SessionID)
 	}
-	rival := (s.target + 1) % len(s.nodes)
-	tried := start(rival, viaTry, "").wait().Outcome
-	waiter := start(rival, pick(s.random, []path{viaSessionLock, viaHandle, viaLead}), "")
+	tried := start(s.rival(), viaTry, "").wait().Outcome
+	waiter := start(s.rival(), pick(s.random, []path{viaSessionLock, viaHandle, viaLead}), "")
 	time.Sleep(waitersChance)
 	thaw()
 	victim.signal(resume)

@@ -5,6 +5,7 @@ import (
 	"database/sql"
 	"errors"
 	"math/rand/v2"
+	"net/http"
 
 	"gorm.io/gorm"
 
@@ -52,6 +53,8 @@ func (j *job) runHold() (err error) {
 		return j.worker.countLoss(applock.WithSessionLock(j.db, j.Hold.Name, j.markUnderSessionLock, slots))
 	case viaSessionLock:
 		return j.worker.countLoss(applock.WithSessionLock(j.db, j.Hold.Name, j.markUnderSessionLock, mode))
+	case viaHTTPSession:
+		return j.worker.countLoss(j.serveHTTP([]string{j.Hold.Name}, true, func(r *http.Request) error { return j.markUnderSessionLock(r.Context()) }))
 	case viaHandle:
 		h, err = applock.LockSession(j.db, j.Hold.Name, mode)
 	case viaTry:
@@ -83,13 +86,17 @@ func (j *job) markInTransaction(tx *gorm.DB) error {
 }
 
 // markUnderSessionLock writes each mark in a transaction of its own.
-func (j *job) markUnderSessionLock(ctx context.Context) error {
+func (j *job) markUnderSessionLock(held context.Context) error {
 	j.term = newTerm()
+	ctx := held
 	if j.Hold.IgnoreLoss {
 		ctx = context.WithoutCancel(ctx)
 	}
 	if err := j.worker.writeFenced(ctx, j.newMark(), nil); err != nil {
 		return err
+	}
+	if j.Pause == beforeMove {
+		return j.markOnNewServer(ctx, held)
 	}
 	if err := j.pauseAt(beforeFence, nil); err != nil {
 		return err
@@ -97,23 +104,31 @@ func (j *job) markUnderSessionLock(ctx context.Context) error {
 	return j.worker.writeFenced(ctx, j.newMark(), func(tx *gorm.DB) error { return j.pauseAt(beforeWrite, tx) })
 }
 
-// writeFenced takes no row lock, so only the session lock of ctx and Fence keep its writers in order.
 func (w *worker) writeFenced(ctx context.Context, m mark, afterRead func(tx *gorm.DB) error) error {
-	return w.db.WithContext(ctx).Transaction(func(tx *gorm.DB) (err error) {
-		if !w.settings.NoFence {
-			err = applock.Fence(tx)
-		}
-		if err == nil && m.Name != semaphoreName {
-			err = tx.Raw("SELECT COALESCE(MAX(id), 0) FROM marks WHERE name = ?", m.Name).Scan(&m.Previous).Error
-		}
-		if err == nil && afterRead != nil {
-			err = afterRead(tx)
-		}
-		if err != nil {
-			return err
-		}
-		return tx.Create(&m).Error
-	}, &sql.TxOptions{Isolation: w.settings.Isolation})
+	return w.db.WithContext(ctx).Transaction(func(tx *gorm.DB) error { return w.markFenced(tx, m, afterRead) },
+		&sql.TxOptions{Isolation: w.settings.Isolation})
+}
+
+// markFenced takes no row lock, so only the session lock of tx's context and Fence keep its writers in order.
+func (w *worker) markFenced(tx *gorm.DB, m mark, afterRead func(tx *gorm.DB) error) error {
+	err := w.fence(tx)
+	if err == nil && m.Name != semaphoreName {
+		err = tx.Raw("SELECT COALESCE(MAX(id), 0) FROM marks WHERE name = ?", m.Name).Scan(&m.Previous).Error
+	}
+	if err == nil && afterRead != nil {
+		err = afterRead(tx)
+	}
+	if err != nil {
+		return err
+	}
+	return tx.Create(&m).Error
+}
+
+func (w *worker) fence(tx *gorm.DB) error {
+	if w.settings.NoFence {
+		return nil
+	}
+	return applock.Fence(tx)
 }
 
 // countLoss tells the test if err is the loss of a session lock, and returns it.

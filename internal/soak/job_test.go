@@ -9,6 +9,7 @@ import (
 	"gorm.io/gorm"
 
 	"github.com/gorm-applock/applock"
+	"github.com/gorm-applock/applock/internal/engine"
 )
 
 var errBusy = errors.New("the names are busy")
@@ -40,8 +41,9 @@ func (j *job) serve() {
 		err = j.runHold()
 	}
 	// No fault explains these, and a request that fails leaves nothing for the checks to find.
+	readOnly := j.worker.settings.Replicated && errors.Is(err, engine.ErrReadOnly)
 	for _, refusal := range []error{applock.ErrInvalid, applock.ErrUnsupported, applock.ErrStaleSnapshot, applock.ErrNotHeld} {
-		if errors.Is(err, refusal) {
+		if errors.Is(err, refusal) && !readOnly {
 			_ = j.worker.report(fmt.Errorf("%+v was refused: %w", j.request, err))
 		}
 	}
@@ -51,14 +53,13 @@ func (j *job) serve() {
 }
 
 // pauseAt waits to be resumed, if the request asks for that here. tx is nil between transactions.
-func (j *job) pauseAt(point pausePoint, tx *gorm.DB) error {
+func (j *job) pauseAt(point pausePoint, tx *gorm.DB) (err error) {
 	if j.Pause != point {
 		return nil
 	}
 	paused := event{Call: j.call, Term: j.term}
 	if tx != nil {
-		query := map[string]string{"postgres": "SELECT pg_backend_pid()", "mysql": "SELECT CONNECTION_ID()"}[tx.Name()]
-		if err := tx.Raw(query).Scan(&paused.Session).Error; err != nil {
+		if paused.Place, err = placeOf(tx); err != nil {
 			return err
 		}
 	}

@@ -35,6 +35,13 @@ func (c *cluster) soak(operations, faults int, seed uint64) map[string][]time.Du
 	var running sync.WaitGroup
 	defer running.Wait()
 	defer stop()
+	defer func() {
+		if c.t.Failed() { // a fault that was left half done can keep requests waiting for good
+			for _, n := range c.nodes {
+				n.process.Load().kill()
+			}
+		}
+	}()
 
 	var done atomic.Int64
 	progress := make(chan struct{}, 1)
@@ -61,8 +68,13 @@ func (c *cluster) soak(operations, faults int, seed uint64) map[string][]time.Du
 		}
 	}
 
+	kinds := c.faultKinds()
+	if *faultFlag != "" {
+		kinds = slices.DeleteFunc(slices.Clone(kinds), func(f fault) bool { return f.name != *faultFlag })
+		require.NotEmpty(c.t, kinds, "these servers have no fault %q", *faultFlag)
+	}
 	happened := map[string][]time.Duration{}
-	for i, f := range schedule(faults, random) {
+	for i, f := range schedule(kinds, faults, random) {
 		await((i + 1) * operations / (faults + 1))
 		started := time.Now()
 		c.inject(f, random)
@@ -128,7 +140,7 @@ func (c *cluster) newRequest(random *rand.Rand, p path) request {
 	case slices.Contains(slotPaths, p):
 		r.Hold = hold{Name: semaphoreName, IgnoreLoss: random.IntN(2) == 0}
 	default:
-		r.Hold = hold{Name: shardName(random.IntN(shardCount)), IgnoreLoss: random.IntN(2) == 0, Shared: p != viaLead && random.IntN(4) == 0}
+		r.Hold = hold{Name: shardName(random.IntN(shardCount)), IgnoreLoss: random.IntN(2) == 0, Shared: p != viaLead && p != viaHTTPSession && random.IntN(4) == 0}
 	}
 	return r
 }

@@ -78,8 +78,8 @@ type call struct {
 }
 
 func (p *process) call(v verb, r request, record func(event)) *call {
-	const pauseAndOutcome = 2
-	c := &call{process: p, number: p.lastCall.Add(1), events: make(chan event, pauseAndOutcome), record: record}
+	const pauseMoveAndOutcome = 3
+	c := &call{process: p, number: p.lastCall.Add(1), events: make(chan event, pauseMoveAndOutcome), record: record}
 	p.calls.Store(c.number, c.events)
 	p.send(command{Verb: v, Call: c.number, Request: r})
 	return c

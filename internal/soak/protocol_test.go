@@ -15,6 +15,8 @@ type workerSettings struct {
 	Number      int
 	Isolation   sql.IsolationLevel
 	Connector   bool
+	// Replicated says that the worker may meet a server that takes no writes.
+	Replicated bool
 	// Patient workers meet no time limit, however slow the machine is.
 	Patient bool
 
@@ -36,19 +38,22 @@ const (
 	viaOnce       path = "once"
 	viaFreeLocks  path = "WithFreeLocks"
 	viaAcquire    path = "Acquire"
+	viaRun        path = "Run"
+	viaHTTP       path = "applockhttp"
 
 	viaSessionLock path = "WithSessionLock"
 	viaHandle      path = "LockSession"
 	viaTry         path = "TryLockSession"
 	viaLead        path = "Lead"
+	viaHTTPSession path = "applockhttp+Session"
 
 	viaTransactionSlot path = "WithAppLock+Slots"
 	viaSessionSlot     path = "WithSessionLock+Slots"
 )
 
 var (
-	transferPaths = []path{viaAppLocks, viaRecordLock, viaModel, viaOnce, viaFreeLocks, viaAcquire}
-	sessionPaths  = []path{viaSessionLock, viaHandle, viaTry, viaLead}
+	transferPaths = []path{viaAppLocks, viaRecordLock, viaModel, viaOnce, viaFreeLocks, viaAcquire, viaRun, viaHTTP}
+	sessionPaths  = []path{viaSessionLock, viaHandle, viaTry, viaLead, viaHTTPSession}
 	slotPaths     = []path{viaTransactionSlot, viaSessionSlot}
 	allPaths      = slices.Concat(transferPaths, sessionPaths, slotPaths)
 )
@@ -63,6 +68,8 @@ const (
 	beforeWrite pausePoint = "before write"
 	// beforeFence is between two transactions under a session lock.
 	beforeFence pausePoint = "before fence"
+	// beforeMove is in a fenced transaction that stays open while the holder writes on another server.
+	beforeMove pausePoint = "before move"
 )
 
 // request is a transfer or a hold, by its Path.
@@ -124,11 +131,12 @@ const (
 	workerKilled  outcome = "worker killed"
 )
 
-// event is a notice, a pause in a Session, or the Outcome of a call.
+// event is a notice, a pause at a Place, the end of a move, or the Outcome of a call.
 type event struct {
 	Notice   notice  `json:",omitzero"`
 	Call     int64   `json:",omitzero"`
-	Session  int64   `json:",omitzero"`
+	Place    place   `json:",omitzero"`
+	Moved    bool    `json:",omitzero"`
 	Outcome  outcome `json:",omitzero"`
 	Seen     seen    `json:",omitzero"`
 	Term     int64   `json:",omitzero"`

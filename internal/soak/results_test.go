@@ -69,12 +69,12 @@ func (r results) tables() string {
 		row(string(p), byPath[p])
 	}
 	text.WriteString("\n\nfaults, by kind, and the time that they took in all:")
-	for _, f := range faultKinds {
+	for _, name := range slices.Sorted(maps.Keys(r.faults)) {
 		var total time.Duration
-		for _, took := range r.faults[f.name] {
+		for _, took := range r.faults[name] {
 			total += took
 		}
-		row(f.name, fmt.Sprintf("%d | %s", len(r.faults[f.name]), total.Round(time.Millisecond)))
+		row(name, fmt.Sprintf("%d | %s", len(r.faults[name]), total.Round(time.Millisecond)))
 	}
 	text.WriteString("\n\nfailed attempts, by error:")
 	failures := r.failures()

@@ -20,7 +20,8 @@ import (
 
 var (
 	operationsFlag = flag.Int("operations", 400, "requests that must be acknowledged")
-	faultsFlag     = flag.Int("faults", 16, "faults that must happen")
+	faultsFlag     = flag.Int("faults", 19, "faults that must happen")
+	faultFlag      = flag.String("fault", "", "the only kind of fault, by name")
 	seedFlag       = flag.Uint64("seed", 1, "seed of the requests and faults")
 )
 
@@ -54,21 +55,32 @@ func TestSoak(t *testing.T) {
 	for _, engine := range engines {
 		t.Run(string(engine), func(t *testing.T) {
 			t.Parallel()
-			c := newCluster(t, testdb.NewPrivate(t, engine), soakWorkers(engine)...)
-			var r results
-			require.NoError(t, c.admin.Raw("SELECT version()").Scan(&r.server).Error)
-			t.Logf("seed %d on %s, with %s and %d cores", *seedFlag, r.server, runtime.Version(), runtime.NumCPU())
-
-			started := time.Now()
-			r.faults = c.soak(*operationsFlag, *faultsFlag, *seedFlag)
-			r.run = time.Since(started)
-			r.history = c.finish()
-
-			started = time.Now()
-			r.violations = r.check()
-			r.checked = time.Since(started)
-			t.Log(r.tables())
-			require.NoError(t, errors.Join(r.violations...))
+			var noPair bool
+			t.Run("pair", func(t *testing.T) {
+				defer func() { noPair = t.Skipped() }()
+				runSoak(t, newPair(t, engine))
+			})
+			if noPair {
+				runSoak(t, servers{db: testdb.NewPrivate(t, engine)})
+			}
 		})
 	}
+}
+
+func runSoak(t *testing.T, s servers) {
+	c := newCluster(t, s, soakWorkers(s.db.Engine)...)
+	var r results
+	require.NoError(t, c.admin.Raw("SELECT version()").Scan(&r.server).Error)
+	t.Logf("seed %d on %s, with %s and %d cores", *seedFlag, r.server, runtime.Version(), runtime.NumCPU())
+
+	started := time.Now()
+	r.faults = c.soak(*operationsFlag, *faultsFlag, *seedFlag)
+	r.run = time.Since(started)
+	r.history = c.finish()
+
+	started = time.Now()
+	r.violations = r.check()
+	r.checked = time.Since(started)
+	t.Log(r.tables())
+	require.NoError(t, errors.Join(r.violations...))
 }

@@ -21,7 +21,7 @@ func onEachEngine(t *testing.T, name string, workers []workerSettings, test func
 	for _, engine := range engines {
 		t.Run(string(engine)+"/"+name, func(t *testing.T) {
 			t.Parallel()
-			test(t, newCluster(t, testdb.New(t, engine), workers...))
+			test(t, newCluster(t, servers{db: testdb.New(t, engine)}, workers...))
 		})
 	}
 }
@@ -61,7 +61,7 @@ func TestCheckFailsWithoutLocking(t *testing.T) {
 
 // The workers leave out the call of Fence, and meet the soak's own faults.
 func TestCheckFailsWithoutFencing(t *testing.T) {
-	for _, f := range faultKinds {
+	for _, f := range commonFaults {
 		if !strings.Contains(f.name, "takeover") {
 			continue
 		}
@@ -71,6 +71,18 @@ func TestCheckFailsWithoutFencing(t *testing.T) {
 			if strings.HasSuffix(f.name, "after-fence") {
 				require.ErrorIs(c.t, errors.Join(c.history.check()...), errMissedWrite)
 			}
+		})
+	}
+}
+
+func TestCheckFailsWithoutFencingAfterPromotion(t *testing.T) {
+	for _, engine := range engines {
+		t.Run(string(engine), func(t *testing.T) {
+			t.Parallel()
+			unfenced := workerSettings{NoFence: true, Patient: true}
+			c := newCluster(t, newPair(t, engine), unfenced, unfenced)
+			c.inject(promotion, rand.New(rand.NewPCG(*seedFlag, 0)))
+			c.requireViolations(errOverlap)
 		})
 	}
 }

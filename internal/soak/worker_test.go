@@ -13,6 +13,8 @@ import (
 	"time"
 
 	"go.uber.org/goleak"
+	"gorm.io/driver/mysql"
+	"gorm.io/driver/postgres"
 	"gorm.io/gorm"
 	"gorm.io/gorm/logger"
 
@@ -25,6 +27,7 @@ const poolSize = 8
 // worker is the application: the test binary run again, obeying its standard input.
 type worker struct {
 	db             *gorm.DB
+	joining        *gorm.DB // the same pool, with JoinContext
 	pool           *sql.DB
 	baseline       goleak.Option
 	settings       workerSettings
@@ -73,12 +76,23 @@ func openWorker(encoded string) (w *worker, err error) {
 	}
 	w.pool.SetMaxOpenConns(poolSize)
 	w.pool.SetMaxIdleConns(poolSize)
+	dialector = postgres.New(postgres.Config{Conn: w.pool})
+	if settings.Engine == string(testdb.MySQL) {
+		dialector = mysql.New(mysql.Config{Conn: w.pool})
+	}
+	if w.joining, err = gorm.Open(dialector, &gorm.Config{Logger: logger.Discard}); err != nil {
+		return nil, err
+	}
+	return w, errors.Join(w.db.Use(applock.New(settings.options()...)), w.joining.Use(applock.New(append(settings.options(), applock.JoinContext())...)))
+}
+
+func (s workerSettings) options() []applock.Option {
 	timeout, heartbeat := 2*time.Second, time.Second
-	if settings.Patient {
+	if s.Patient {
 		timeout, heartbeat = patience, patience
 	}
-	return w, w.db.Use(applock.New(applock.Principal(cmp.Or(settings.Principal, "public")), applock.Isolation(settings.Isolation),
-		applock.Timeout(timeout), applock.Heartbeat(heartbeat), applock.Retry(1)))
+	return []applock.Option{applock.Principal(cmp.Or(s.Principal, "public")), applock.Isolation(s.Isolation),
+		applock.Timeout(timeout), applock.Heartbeat(heartbeat), applock.Retry(1)}
 }
 
 // emit writes unbuffered, so that what a worker has said survives its death.
