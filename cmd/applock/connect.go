@@ -45,5 +45,20 @@ func (in invocation) connect() (*gorm.DB, error) {
 	if in.singleWriter {
 		opts = append(opts, applock.SingleWriter())
 	}
+	if in.lockTable != "" {
+		opts = append(opts, applock.LockTable(in.lockTable))
+	}
+	if in.keepServerLocks {
+		opts = append(opts, applock.KeepServerLocks())
+	}
 	return db, db.Use(applock.New(opts...))
+}
+
+// connectForSessions is for a command that lists, ends or takes session locks.
+func (in invocation) connectForSessions() (*gorm.DB, error) {
+	db, err := in.connect()
+	if err == nil && db.Name() == "sqlite" && in.lockTable == "" {
+		return nil, usageError("SQLite has no sessions to list, end or lock with; pass -lock-table if the application uses applock.LockTable")
+	}
+	return db, err
 }

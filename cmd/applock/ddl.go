@@ -6,14 +6,16 @@ import (
 	"fmt"
 	"strings"
 
+	"github.com/gorm-applock/applock"
 	"github.com/gorm-applock/applock/once"
 	"github.com/gorm-applock/applock/outbox"
 )
 
-const ddlHelp = `Usage: applock ddl [flags] dialect [once] [outbox]
+const ddlHelp = `Usage: applock ddl [flags] dialect [once] [outbox] [locks]
 
 Prints the SQL that creates the tables, for a migration file; by default those of once and outbox.
-The dialect is sqlserver, postgres, mysql or sqlite. It connects to nothing.
+locks is that of applock.LockTable, which -lock-table also adds. The dialect is sqlserver, postgres, mysql or
+sqlite. It connects to nothing.
 `
 
 // dialectNames has the names that migration tools and drivers use for GORM's dialects.
@@ -31,6 +33,9 @@ func ddl(flags *flag.FlagSet) func(invocation) error {
 		dialect, tables := strings.ToLower(withoutSecrets(args[0])), args[1:]
 		if len(tables) == 0 {
 			tables = []string{"once", "outbox"}
+			if in.lockTable != "" {
+				tables = append(tables, "locks")
+			}
 		}
 		if *name != "" && len(tables) > 1 {
 			return usageError("-table names one table; say which, as in applock ddl -table events postgres outbox")
@@ -40,7 +45,11 @@ func ddl(flags *flag.FlagSet) func(invocation) error {
 			parts = append(parts, "-- +goose Up\n")
 		}
 		for _, table := range tables {
-			script, err := scriptOf(cmp.Or(dialectNames[dialect], dialect), table, *name, *column)
+			name := *name
+			if table == "locks" {
+				name = cmp.Or(name, in.lockTable)
+			}
+			script, err := scriptOf(cmp.Or(dialectNames[dialect], dialect), table, name, *column)
 			if err != nil {
 				return exitError{exitUsage, err}
 			}
@@ -61,7 +70,9 @@ func scriptOf(dialect, table, name, column string) (string, error) {
 		return cmp.Or(outbox.Table(name), outbox.DefaultTable).Script(dialect)
 	case table == "once":
 		return cmp.Or(once.Table(name), once.DefaultTable).Script(dialect)
+	case table == "locks":
+		return applock.LockTableDDL(dialect, name)
 	default:
-		return "", fmt.Errorf("unknown table %s; give once or outbox, and a name of your own with -table", withoutSecrets(table))
+		return "", fmt.Errorf("unknown table %s; give once, outbox or locks, and a name of your own with -table", withoutSecrets(table))
 	}
 }

@@ -13,17 +13,23 @@ import (
 	"github.com/gorm-applock/applock/outbox"
 )
 
+// createTables runs the SQL that ddl prints, as a migration tool would.
+func (o operator) createTables(args ...string) {
+	r := withoutDatabase(o.T).applock(append([]string{"ddl", string(o.Engine)}, args...)...)
+	require.Zero(o, r.code, r.stderr)
+	db := o.Open(o)
+	for statement := range strings.SplitSeq(strings.TrimSuffix(r.stdout, ";\n"), ";") {
+		require.NoError(o, db.Exec(statement).Error)
+	}
+}
+
 func TestDDLCreatesTablesThatWork(t *testing.T) {
 	t.Parallel()
 	testdb.Each(t, func(t *testing.T, d *testdb.Database) {
-		db := operator{t, d}.pool()
-		for _, args := range [][]string{{}, {"outbox", "-table", "events"}} {
-			r := withoutDatabase(t).applock(append([]string{"ddl", string(d.Engine)}, args...)...)
-			require.Zero(t, r.code, r.stderr)
-			for statement := range strings.SplitSeq(strings.TrimSuffix(r.stdout, ";\n"), ";") {
-				require.NoError(t, db.Exec(statement).Error)
-			}
-		}
+		o := operator{t, d}
+		o.createTables()
+		o.createTables("outbox", "-table", "events")
+		db := o.pool()
 		_, _, err := once.Do(db, once.Op{Resource: "invoice:1", ID: "pay"}, func(tx *gorm.DB) (int, error) {
 			require.NoError(t, outbox.Add(tx, outbox.Message{Topic: "paid"}))
 			return 1, outbox.Table("events").Add(tx, outbox.Message{Topic: "paid"})

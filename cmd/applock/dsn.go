@@ -45,7 +45,7 @@ func parseDSN(dsn string) (target, error) {
 	case strings.HasPrefix(strings.ToLower(dsn), "jdbc:"):
 		return target{}, errors.New("the DSN is a JDBC URL; run applock -h for the forms that Go's drivers take")
 	case sqliteFile.MatchString(dsn):
-		return target{}, errors.New("the DSN is for SQLite, which has no sessions to list, end or lock with")
+		return parseSQLite(dsn)
 	case urlScheme.MatchString(dsn):
 		return parseURL(dsn)
 	case sqlServerKeywords.MatchString(dsn):
@@ -87,7 +87,7 @@ func parseURL(dsn string) (target, error) {
 	case "mysql", "mariadb":
 		return parseMySQL("tcp("+hosts+")"+cmp.Or(u.Path, "/")+"?"+u.RawQuery, u.User)
 	default:
-		return target{}, errors.New("the DSN's scheme is none of postgres, mysql and sqlserver")
+		return target{}, errors.New("the DSN's scheme is none of postgres, mysql, sqlserver and sqlite")
 	}
 }
 

@@ -22,6 +22,9 @@ func key(flags *flag.FlagSet) func(invocation) error {
 		if len(names) != 1 {
 			return usageError("key takes one name; run applock key -h")
 		}
+		if in.lockTable != "" {
+			return usageError("key shows the server's own locks, which do not exclude those of -lock-table; use applock run")
+		}
 		if err := cmp.Or(lock.CheckName(names[0]), lock.CheckName(in.principal)); err != nil {
 			return exitError{exitUsage, err}
 		}

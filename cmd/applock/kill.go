@@ -12,6 +12,7 @@ import (
 	"gorm.io/gorm"
 
 	"github.com/gorm-applock/applock"
+	"github.com/gorm-applock/applock/internal/engine"
 )
 
 const killHelp = `Usage: applock kill [flags] name
@@ -20,6 +21,9 @@ const killHelp = `Usage: applock kill [flags] name
 Shows the holders of a name, or one session, and ends them if you agree. A key from ls does for
 the name. The server rolls a session's transaction back and frees all its locks. Session locks
 share connections, so ending one can end others of the same process.
+
+With -lock-table it revokes the name's lease. The holder stops at its next heartbeat, and the name is
+free when the lease would have expired.
 
 A session that has moved on to other work while you were reading is left alone.
 The exit code is 0 only if all the sessions shown were ended.
@@ -33,12 +37,14 @@ func kill(flags *flag.FlagSet) func(invocation) error {
 		if len(names) > 1 || len(names) == 0 && *session == 0 {
 			return usageError("kill takes one name, or -session; run applock kill -h")
 		}
-		db, err := in.connect()
+		db, err := in.connectForSessions()
 		if err != nil {
 			return err
 		}
 		targets, others, err := findTargets(db, names, *session)
-		if err != nil {
+		if errors.Is(err, errNobody) && in.lockTable != "" {
+			return fmt.Errorf("%w as a lease; a lock table does not show transactions", err)
+		} else if err != nil {
 			return err
 		}
 		if err := showTargets(targets, others); err != nil {
@@ -54,6 +60,8 @@ func kill(flags *flag.FlagSet) func(invocation) error {
 		for _, t := range targets {
 			if err := applock.Terminate(db, t); err != nil {
 				failures = append(failures, err)
+			} else if isLease(t) {
+				fmt.Println("Revoked the lease. The name is free when it expires.")
 			} else {
 				fmt.Printf("Ended session %d.\n", t.SessionID)
 			}
@@ -62,7 +70,13 @@ func kill(flags *flag.FlagSet) func(invocation) error {
 	}
 }
 
-// findTargets returns an entry for each session to end, and the other locks of those sessions.
+var errNobody = errors.New("nobody holds")
+
+func isLease(info applock.LockInfo) bool {
+	return info.SessionID == 0 && info.Owner == engine.Session.String()
+}
+
+// findTargets returns an entry for each session or lease to end, and the other locks of those sessions.
 func findTargets(db *gorm.DB, names []string, session int64) (targets, others []applock.LockInfo, err error) {
 	all, err := inspect(db)
 	if err != nil {
@@ -78,12 +92,14 @@ func findTargets(db *gorm.DB, names []string, session int64) (targets, others []
 	}
 	chosen := map[int64]string{}
 	for _, info := range candidates {
-		if _, have := chosen[info.SessionID]; !have && (session == 0 && info.Granted || session != 0 && info.SessionID == session) {
+		if isLease(info) && session == 0 {
+			targets = append(targets, info)
+		} else if _, have := chosen[info.SessionID]; !have && (session == 0 && info.Granted || session != 0 && info.SessionID == session) {
 			targets, chosen[info.SessionID] = append(targets, info), info.Key
 		}
 	}
 	for _, info := range all {
-		if key, ends := chosen[info.SessionID]; ends && key != info.Key {
+		if key, ends := chosen[info.SessionID]; ends && key != info.Key && !isLease(info) {
 			others = append(others, info)
 		}
 	}
@@ -93,7 +109,7 @@ func findTargets(db *gorm.DB, names []string, session int64) (targets, others []
 	case session != 0:
 		return nil, nil, fmt.Errorf("session %d is not listed with a lock", session)
 	default:
-		return nil, nil, fmt.Errorf("nobody holds %q", names[0])
+		return nil, nil, fmt.Errorf("%w %q", errNobody, names[0])
 	}
 }
 
@@ -111,8 +127,12 @@ func showTargets(targets, others []applock.LockInfo) error {
 	if err := printTable(rowsOf(slices.Concat(targets, others))); err != nil {
 		return err
 	}
+	sessions := slices.DeleteFunc(slices.Clone(targets), isLease)
+	if len(sessions) == 0 {
+		return nil
+	}
 	_, err := fmt.Printf("\nEnding a session rolls back its transaction and frees all its locks, also session locks that only share its connection.\n"+
-		"Sessions to end: %d. Their other locks, listed above: %d.\n", len(targets), len(others))
+		"Sessions to end: %d. Their other locks, listed above: %d.\n", len(sessions), len(others))
 	return err
 }
 

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"os"
 	"slices"
+	"strconv"
 	"strings"
 	"text/tabwriter"
 	"time"
@@ -25,6 +26,8 @@ Lists the holders and waiters of the names, or of every lock of the database, ol
 NAME is the server's key where the name cannot be read: give the name, or have the application
 use applock.Announce(). A ? after it marks a row that may be for another name. AGE is that of the
 transaction. If a grant or setting would show more, a line on standard error names it.
+
+With -lock-table it lists the leases of session locks. Transaction locks and waiters do not show.
 `
 
 const watchInterval = 2 * time.Second
@@ -33,7 +36,7 @@ func ls(flags *flag.FlagSet) func(invocation) error {
 	asJSON := flags.Bool("json", false, "print a JSON array on one line")
 	watch := flags.Bool("watch", false, "list again every "+watchInterval.String()+", until interrupted")
 	return func(in invocation) error {
-		db, err := in.connect()
+		db, err := in.connectForSessions()
 		if err != nil {
 			return err
 		}
@@ -142,8 +145,12 @@ func printTable(rows []row) error {
 		if r.AgeSeconds > 0 {
 			age = time.Duration(r.AgeSeconds * float64(time.Second)).Round(100 * time.Millisecond).String()
 		}
+		session := "-" // a lease has none
+		if r.Session != 0 {
+			session = strconv.FormatInt(r.Session, 10)
+		}
 		blockedBy := strings.ReplaceAll(strings.Trim(fmt.Sprint(r.BlockedBy), "[]"), " ", ",")
-		_, _ = fmt.Fprintf(table, "%s\t%s\t%s\t%s\t%d\t%s\t%s\t%s\n", name, state, r.Mode, age, r.Session,
+		_, _ = fmt.Fprintf(table, "%s\t%s\t%s\t%s\t%s\t%s\t%s\t%s\n", name, state, r.Mode, age, session,
 			cmp.Or(blockedBy, "-"), cmp.Or(printable(r.Host), "-"), cmp.Or(printable(r.Program), "-"))
 	}
 	return table.Flush()

@@ -6,6 +6,7 @@
 package main
 
 import (
+	"cmp"
 	"errors"
 	"flag"
 	"fmt"
@@ -16,6 +17,7 @@ import (
 	"strings"
 
 	"github.com/gorm-applock/applock"
+	"github.com/gorm-applock/applock/internal/engine/table"
 )
 
 // commands are in the order of the usage.
@@ -45,6 +47,7 @@ The database comes from -dsn or APPLOCK_DSN, in any of these forms:
   postgres://user:password@host:5432/db         host=... user=... password=... dbname=...
   mysql://user:password@host:3306/db            user:password@tcp(host:3306)/db
   sqlserver://user:password@host?database=db    server=...;user id=...;password=...;database=...
+  sqlite:path/to/file                           app.db
 
 Run applock COMMAND -h for its flags and exit codes.
 `
@@ -82,6 +85,9 @@ type command struct {
 type invocation struct {
 	dsn, principal string
 	singleWriter   bool
+	// lockTable is empty for the server's own locks.
+	lockTable       string
+	keepServerLocks bool
 	// args come before any "--", and rest after it.
 	args, rest []string
 }
@@ -113,6 +119,11 @@ func dispatch(args []string) error {
 	flags.Func("dsn", "the `database`; other users can see a flag, so prefer APPLOCK_DSN", func(dsn string) error { in.dsn = dsn; return nil })
 	flags.StringVar(&in.principal, "principal", "public", "the `name` that the application gives to applock.Principal")
 	flags.BoolVar(&in.singleWriter, "single-writer", false, "all clients reach the same node of a cluster, as applock.SingleWriter promises")
+	flags.Func("lock-table", "the `table` of an application that uses applock.LockTable, usually "+table.DefaultName, func(name string) error {
+		in.lockTable = cmp.Or(name, table.DefaultName)
+		return nil
+	})
+	flags.BoolVar(&in.keepServerLocks, "keep-server-locks", false, "with -lock-table, use the server's locks too, as applock.KeepServerLocks does")
 	if err := flags.Parse(args); errors.Is(err, flag.ErrHelp) || flags.Arg(0) == "help" && flags.NArg() == 1 {
 		printUsage()
 		return nil
@@ -142,6 +153,8 @@ func dispatch(args []string) error {
 		return usageError("the name is empty")
 	} else if in.principal == "" {
 		return usageError("-principal is empty")
+	} else if in.keepServerLocks && in.lockTable == "" {
+		return usageError("-keep-server-locks needs -lock-table")
 	}
 	return action(in)
 }

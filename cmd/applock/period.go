@@ -16,6 +16,7 @@ import (
 var unixTime = map[string]string{
 	"sqlserver": "SELECT DATEDIFF_BIG(second, CAST('19700101' AS datetime2), SYSUTCDATETIME())",
 	"postgres":  "SELECT floor(extract(epoch FROM statement_timestamp()))::bigint",
+	"sqlite":    "SELECT CAST(strftime('%s', 'now') AS INTEGER)",
 	"mysql":     "SELECT UNIX_TIMESTAMP()",
 }
 

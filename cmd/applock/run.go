@@ -40,10 +40,10 @@ type job struct {
 }
 
 func run(flags *flag.FlagSet) func(invocation) error {
-	timeout, heartbeat, grace := applock.Forever, 2*time.Second, 5*time.Second
+	timeout, heartbeat, grace := applock.Forever, 2*time.Second, time.Duration(-1)
 	flags.Func("timeout", "give up after this `time`, such as 30s; 0 does not wait (default: no limit)", setDuration(&timeout))
-	flags.Func("heartbeat", "the `time` between checks of the lock; a loss shows within two (default 2s)", setDuration(&heartbeat))
-	flags.Func("grace", "the `time` that the command has to stop after a loss (default 5s)", setDuration(&grace))
+	flags.Func("heartbeat", "the `time` between checks of the lock; a loss shows within two, and a lease lasts five (default 2s)", setDuration(&heartbeat))
+	flags.Func("grace", "the `time` that the command has to stop after a loss (default 5s; with -lock-table, half a heartbeat)", setDuration(&grace))
 	slots := flags.Int("slots", 1, "let this `number` of commands hold the name at once")
 	announce := flags.Bool("announce", false, "let ls, and the server's other users, read the name")
 	leave := flags.Bool("close", false, "free the lock when the command exits, even if its children run on, as a daemon does")
@@ -66,7 +66,7 @@ func run(flags *flag.FlagSet) func(invocation) error {
 		if _, err := exec.LookPath(in.rest[0]); err != nil {
 			return cannotStart(err)
 		}
-		db, err := in.connect()
+		db, err := in.connectForSessions()
 		if errors.Is(err, applock.ErrInvalid) {
 			return err
 		} else if err != nil {
@@ -78,6 +78,11 @@ func run(flags *flag.FlagSet) func(invocation) error {
 		}
 		if err := r.check(); err != nil {
 			return err
+		}
+		if grace < 0 && in.lockTable != "" {
+			grace = heartbeat / 2 // the lease can end one heartbeat after the loss
+		} else if grace < 0 {
+			grace = 5 * time.Second
 		}
 		j := job{in.rest, grace, *leave}
 		if period != 0 {
