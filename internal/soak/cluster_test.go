@@ -42,16 +42,20 @@ type node struct {
 func newCluster(t *testing.T, s servers, workers ...workerSettings) *cluster {
 	t.Helper()
 	c := &cluster{t: t, servers: s, started: time.Now(), history: newHistory()}
-	c.openAdmin()
+	c.admin = c.open(c.db)
+	if s.lockTable {
+		require.NoError(t, applock.MigrateLocks(c.admin))
+	}
 	require.NoError(t, c.admin.AutoMigrate(&account{}, &entry{}, &mark{}))
 	require.NoError(t, once.Migrate(c.admin))
 	require.NoError(t, outbox.Migrate(c.admin))
 	require.NoError(t, c.admin.Create(new(openingAccounts())).Error)
+	c.catchUp(t)
 
 	for number, settings := range workers {
-		proxied, proxy := c.db.Proxied(t)
+		proxied, proxy := c.home(number).Proxied(t)
 		settings.Engine, settings.DSN, settings.Number = string(c.db.Engine), proxied.DSN, number
-		settings.Replicated = c.pair != nil
+		settings.Replicated, settings.LockTable = s.pair != nil || s.galera != nil, s.lockTable
 		if c.db.Engine == testdb.MySQL && number > 0 {
 			// One worker prepares each statement, as the driver does by default. That is slow.
 			config, err := mysql.ParseDSN(settings.DSN)
@@ -66,12 +70,18 @@ func newCluster(t *testing.T, s servers, workers ...workerSettings) *cluster {
 	return c
 }
 
-func (c *cluster) openAdmin() {
-	c.admin = c.db.Open(c.t)
-	require.NoError(c.t, c.admin.Use(applock.New()))
-	pool, err := c.admin.DB()
+// open returns a pool for the test itself.
+func (c *cluster) open(db *testdb.Database) *gorm.DB {
+	admin := db.Open(c.t)
+	var opts []applock.Option
+	if c.lockTable {
+		opts = append(opts, applock.LockTable(""))
+	}
+	require.NoError(c.t, admin.Use(applock.New(opts...)))
+	pool, err := admin.DB()
 	require.NoError(c.t, err)
 	pool.SetMaxIdleConns(0) // so that any lasting session is a worker's
+	return admin
 }
 
 func openingAccounts() (accounts []account) {
@@ -105,12 +115,14 @@ func (c *cluster) start(node int, r request) *call {
 // finish lets the outbox drain, looks for leaks, and completes the history from the tables.
 func (c *cluster) finish() *history {
 	started := time.Now()
+	c.catchUp(c.t)
 	c.awaitDrain()
 	c.t.Logf("the outbox drained in %s", time.Since(started).Round(time.Millisecond))
 	c.requireNoLeaks()
 	for _, n := range c.nodes {
 		n.process.Load().kill() // also waits for the last deliveries to be read
 	}
+	c.catchUp(c.t)
 	require.NoError(c.t, c.admin.Find(&c.history.ledger).Error)
 	require.NoError(c.t, c.admin.Find(&c.history.accounts).Error)
 	require.NoError(c.t, c.admin.Order("id").Find(&c.history.marks).Error)

@@ -18,7 +18,7 @@ var promotion = fault{"promotion-beside-primary", strike.promoteBesidePrimary, 0
 // pointAtPrimary has new connections go to the pair's present primary.
 func (c *cluster) pointAtPrimary() {
 	c.db = c.pair.Primary
-	c.openAdmin()
+	c.admin = c.open(c.db)
 	for _, n := range c.nodes {
 		n.proxy.PointAt(c.t, c.db)
 	}
@@ -47,19 +47,23 @@ func (s strike) switchover() bool {
 	s.pair.Switchover(s.t)
 	s.pointAtPrimary()
 	victim.signal(resume)
+	s.requireEveryWorkerWrites()
+	s.pair.Rebuild(s.t) // which ends the commits that wait on the old primary
+	s.requireFailure(victim)
+	return true
+}
+
+func (s strike) requireEveryWorkerWrites() {
 	for node := range s.nodes {
 		require.NoError(s.t, eventually(func() error {
 			r := s.newRequest(s.random, viaAppLocks)
 			r.CancelAfter = 5 * time.Second
 			if e := s.start(node, r).wait(); e.Outcome != acknowledged {
-				return fmt.Errorf("worker %d has not found the new primary: %s", node, e.Error)
+				return fmt.Errorf("worker %d has found no server that takes writes: %s", node, e.Error)
 			}
 			return nil
 		}))
 	}
-	s.pair.Rebuild(s.t) // which ends the commits that wait on the old primary
-	s.requireFailure(victim)
-	return true
 }
 
 // promoteBesidePrimary promotes the standby and tells the primary nothing. A holder keeps its lock
@@ -78,16 +82,26 @@ func (s strike) promoteBesidePrimary() bool {
 			n.proxy.Cut()
 		}
 	}
-	succeeded := false
-	for range poolSize + 1 { // each connection that was cut can fail a request
-		if succeeded = s.start(s.rival(), request{ID: s.lastID.Add(1), Path: viaLead, Hold: h}).wait().Outcome == acknowledged; succeeded {
-			break
-		}
-	}
+	succeeded := s.askOnNewPrimary(h)
 	victim.signal(resume)
 	move := victim.wait()
-	s.t.Logf("after the promotion: the name has a new holder, %t; the old one knew nothing, %t; its write gave: %s", succeeded, move.Moved, move.Error)
+	s.t.Logf("after the promotion: the name has a new holder, %t; the old one knew nothing, %t; its write gave: %s", succeeded, move.StillHeld, move.Error)
 	s.pair.Rebuild(s.t)
 	victim.wait()
-	return succeeded && move.Moved
+	// A lease is on both servers, so its holder either keeps it or knows of the loss.
+	return move.Moved && (s.lockTable || succeeded && move.StillHeld)
+}
+
+// askOnNewPrimary reports whether the rival got the name, and wrote under it.
+func (s strike) askOnNewPrimary(h hold) bool {
+	for range poolSize + 1 { // each connection that was cut can fail a request
+		r := request{ID: s.lastID.Add(1), Path: viaLead, Hold: h}
+		if s.lockTable {
+			r.CancelAfter = 2 * leaseTerm
+		}
+		if e := s.start(s.rival(), r).wait(); e.Outcome == acknowledged || e.Canceled {
+			return !e.Canceled
+		}
+	}
+	return false
 }

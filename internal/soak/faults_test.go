@@ -31,7 +31,6 @@ var commonFaults = []fault{
 	{"kill-worker", strike.killWorker, 0, 1},
 	{"kill-worker-at-commit", strike.killWorkerAtCommit, 0, 1},
 	{"kill-session", strike.killSession, 0, 1},
-	{"restart-server", strike.restartServer, 0, 3},
 	{"cancel-holder", strike.cancelHolder, 0, 1},
 	{"cancel-at-random", strike.cancelAtRandom, 0, 1},
 	{"cut", strike.cut, 0, 1},
@@ -48,6 +47,8 @@ var commonFaults = []fault{
 	{"long-stall-at-commit", func(s strike) bool { return s.stallAtCommit(longStall) }, 10, 20},
 	{"long-freeze", func(s strike) bool { return s.freezeHolder(longStall) }, 15, 20},
 }
+
+var restart = fault{"restart-server", strike.restartServer, 0, 3}
 
 // schedule deals the kinds in shuffled rounds, so that a short run has them all but the long ones.
 func schedule(kinds []fault, n int, random *rand.Rand) (faults []fault) {
@@ -149,12 +150,13 @@ func (s strike) killWorkerAtCommit() bool {
 }
 
 func (s strike) killSession() bool {
-	return s.harm(allPaths, func(victim *call) { s.endSession(victim.paused.Place.Session) })
+	return s.harm(allPaths, func(victim *call) { s.endSession(victim.paused.Place) })
 }
 
-func (s strike) endSession(id int64) {
-	s.db.Kill(s.t, id)
-	require.Eventually(s.t, func() bool { return !slices.Contains(s.db.Sessions(s.t), id) }, patience, time.Millisecond)
+func (s strike) endSession(p place) {
+	db := s.writers()[s.writerAt(p)]
+	db.Kill(s.t, p.Session)
+	require.Eventually(s.t, func() bool { return !slices.Contains(db.Sessions(s.t), p.Session) }, patience, time.Millisecond)
 }
 
 func (s strike) restartServer() bool {
@@ -221,8 +223,8 @@ func (s strike) freezeHolder(length time.Duration) bool {
 }
 
 // takeOver ends the session that has a holder's session lock, but not that of its transaction, as
-// the server's idle limit does. Another worker then asks for the name, first with a try and then
-// with a wait, before the old holder goes on to write.
+// the server's idle limit does, or lets its lease expire. Another worker then asks for the name, first
+// with a try and then with a wait, before the old holder goes on to write.
 func (s strike) takeOver(at pausePoint, frozen bool) bool {
 	name := shardName(s.random.IntN(shardCount))
 	start := func(node int, p path, at pausePoint) *call {
@@ -236,11 +238,14 @@ func (s strike) takeOver(at pausePoint, frozen bool) bool {
 	if frozen {
 		thaw = s.process.Load().freeze()
 	}
+	s.catchUp(s.t)
 	locks, err := applock.Inspect(s.admin, name)
 	require.NoError(s.t, err)
 	holder := slices.IndexFunc(locks, func(l applock.LockInfo) bool { return l.Granted })
-	if holder >= 0 {
-		s.endSession(locks[holder].SessionID)
+	if holder >= 0 && s.lockTable {
+		s.outlastLease(locks[holder], frozen)
+	} else if holder >= 0 {
+		s.endSession(place{Session: locks[holder].SessionID})
 	}
 	tried := start(s.rival(), viaTry, "").wait().Outcome
 	waiter := start(s.rival(), pick(s.random, []path{viaSessionLock, viaHandle, viaLead}), "")

@@ -19,11 +19,16 @@ func (c *cluster) requireNoLeaks() {
 	require.NoError(c.t, eventually(func() error { return c.areFree(requestLockNames()) }))
 	c.askAll(retire)
 	c.askAll(settle)
-	require.NoError(c.t, eventually(c.serverHoldsNothing))
+	for _, db := range c.writers() {
+		admin := c.open(db)
+		require.NoError(c.t, eventually(func() error { return c.serverHoldsNothing(admin) }))
+	}
 	c.askAll(shed)
 	require.NoError(c.t, eventually(func() error {
-		if sessions := c.db.Sessions(c.t); len(sessions) > 0 {
-			return fmt.Errorf("sessions left at the server: %v", sessions)
+		for _, db := range c.writers() {
+			if sessions := db.Sessions(c.t); len(sessions) > 0 {
+				return fmt.Errorf("sessions left at the server: %v", sessions)
+			}
 		}
 		return nil
 	}))
@@ -36,7 +41,7 @@ func (c *cluster) askAll(v verb) {
 	}
 }
 
-func (c *cluster) serverHoldsNothing() error {
+func (c *cluster) serverHoldsNothing(admin *gorm.DB) error {
 	query := map[testdb.Engine]string{
 		testdb.Postgres: `SELECT pid FROM pg_stat_activity WHERE datname = current_database() AND backend_type = 'client backend'
 			AND pid <> pg_backend_pid() AND (state <> 'idle' OR pid IN (SELECT pid FROM pg_locks))`,
@@ -44,7 +49,7 @@ func (c *cluster) serverHoldsNothing() error {
 			AND (command <> 'Sleep' OR id IN (SELECT trx_mysql_thread_id FROM information_schema.INNODB_TRX))`,
 	}[c.db.Engine]
 	var busy []int64
-	if err := c.admin.Raw(query).Scan(&busy).Error; err != nil {
+	if err := admin.Raw(query).Scan(&busy).Error; err != nil {
 		return err
 	}
 	if len(busy) > 0 {

@@ -29,7 +29,9 @@ const (
 func (c *cluster) soak(operations, faults int, seed uint64) map[string][]time.Duration {
 	random := rand.New(rand.NewPCG(seed, 0))
 	c.tryEveryPath(random)
-	c.requireSharedConnections()
+	if !c.lockTable {
+		c.requireSharedConnections()
+	}
 
 	ctx, stop := context.WithCancel(c.t.Context())
 	var running sync.WaitGroup

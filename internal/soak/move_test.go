@@ -40,6 +40,8 @@ func (j *job) markOnNewServer(ctx, held context.Context) error {
 			return err
 		}
 		// Commits that wait on the old server may have filled the pool.
+		j.worker.pool.SetMaxOpenConns(0)
+		defer j.worker.pool.SetMaxOpenConns(poolSize)
 		ctx, cancel := context.WithTimeout(ctx, 10*time.Second)
 		defer cancel()
 		var moved, stillHeld bool
@@ -54,7 +56,7 @@ func (j *job) markOnNewServer(ctx, held context.Context) error {
 				return j.worker.markFenced(tx, j.newMark(), nil)
 			})
 		}
-		j.worker.emit(event{Call: j.call, Moved: moved && stillHeld, Error: fmt.Sprint(err)})
+		j.worker.emit(event{Call: j.call, Moved: moved, StillHeld: stillHeld, Error: fmt.Sprint(err)})
 		return errors.Join(err, errAborted) // rolls back, as a commit on the old server would never end
 	})
 }

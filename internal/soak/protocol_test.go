@@ -15,6 +15,7 @@ type workerSettings struct {
 	Number      int
 	Isolation   sql.IsolationLevel
 	Connector   bool
+	LockTable   bool
 	// Replicated says that the worker may meet a server that takes no writes.
 	Replicated bool
 	// Patient workers meet no time limit, however slow the machine is.
@@ -133,14 +134,15 @@ const (
 
 // event is a notice, a pause at a Place, the end of a move, or the Outcome of a call.
 type event struct {
-	Notice   notice  `json:",omitzero"`
-	Call     int64   `json:",omitzero"`
-	Place    place   `json:",omitzero"`
-	Moved    bool    `json:",omitzero"`
-	Outcome  outcome `json:",omitzero"`
-	Seen     seen    `json:",omitzero"`
-	Term     int64   `json:",omitzero"`
-	Replayed bool    `json:",omitzero"`
+	Notice    notice  `json:",omitzero"`
+	Call      int64   `json:",omitzero"`
+	Place     place   `json:",omitzero"`
+	Moved     bool    `json:",omitzero"`
+	StillHeld bool    `json:",omitzero"`
+	Outcome   outcome `json:",omitzero"`
+	Seen      seen    `json:",omitzero"`
+	Term      int64   `json:",omitzero"`
+	Replayed  bool    `json:",omitzero"`
 	// Announces says that the transfer has called AfterCommit.
 	Announces bool   `json:",omitzero"`
 	Canceled  bool   `json:",omitzero"`

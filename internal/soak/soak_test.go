@@ -22,6 +22,7 @@ var (
 	operationsFlag = flag.Int("operations", 400, "requests that must be acknowledged")
 	faultsFlag     = flag.Int("faults", 19, "faults that must happen")
 	faultFlag      = flag.String("fault", "", "the only kind of fault, by name")
+	lockTableFlag  = flag.Bool("lock-table", false, "use LockTable, also on Galera")
 	seedFlag       = flag.Uint64("seed", 1, "seed of the requests and faults")
 )
 
@@ -58,11 +59,17 @@ func TestSoak(t *testing.T) {
 			var noPair bool
 			t.Run("pair", func(t *testing.T) {
 				defer func() { noPair = t.Skipped() }()
-				runSoak(t, newPair(t, engine))
+				runSoak(t, newPair(t, engine, *lockTableFlag))
 			})
 			if noPair {
-				runSoak(t, servers{db: testdb.NewPrivate(t, engine)})
+				runSoak(t, servers{db: testdb.NewPrivate(t, engine), lockTable: *lockTableFlag})
 			}
+		})
+	}
+	if *lockTableFlag {
+		t.Run("galera", func(t *testing.T) {
+			t.Parallel()
+			runSoak(t, newGalera(t))
 		})
 	}
 }

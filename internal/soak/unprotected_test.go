@@ -21,7 +21,7 @@ func onEachEngine(t *testing.T, name string, workers []workerSettings, test func
 	for _, engine := range engines {
 		t.Run(string(engine)+"/"+name, func(t *testing.T) {
 			t.Parallel()
-			test(t, newCluster(t, servers{db: testdb.New(t, engine)}, workers...))
+			test(t, newCluster(t, servers{db: testdb.New(t, engine), lockTable: *lockTableFlag}, workers...))
 		})
 	}
 }
@@ -80,7 +80,7 @@ func TestCheckFailsWithoutFencingAfterPromotion(t *testing.T) {
 		t.Run(string(engine), func(t *testing.T) {
 			t.Parallel()
 			unfenced := workerSettings{NoFence: true, Patient: true}
-			c := newCluster(t, newPair(t, engine), unfenced, unfenced)
+			c := newCluster(t, newPair(t, engine, false), unfenced, unfenced)
 			c.inject(promotion, rand.New(rand.NewPCG(*seedFlag, 0)))
 			c.requireViolations(errOverlap)
 		})

@@ -88,11 +88,20 @@ func openWorker(encoded string) (w *worker, err error) {
 
 func (s workerSettings) options() []applock.Option {
 	timeout, heartbeat := 2*time.Second, time.Second
-	if s.Patient {
+	switch {
+	case s.Patient && s.LockTable: // a takeover waits for five heartbeats
+		timeout = patience
+	case s.Patient:
 		timeout, heartbeat = patience, patience
+	case s.LockTable:
+		heartbeat = leaseHeartbeat
 	}
-	return []applock.Option{applock.Principal(cmp.Or(s.Principal, "public")), applock.Isolation(s.Isolation),
+	opts := []applock.Option{applock.Principal(cmp.Or(s.Principal, "public")), applock.Isolation(s.Isolation),
 		applock.Timeout(timeout), applock.Heartbeat(heartbeat), applock.Retry(1)}
+	if s.LockTable {
+		opts = append(opts, applock.LockTable(""))
+	}
+	return opts
 }
 
 // emit writes unbuffered, so that what a worker has said survives its death.
