@@ -6,6 +6,7 @@ import (
 
 	"gorm.io/gorm"
 
+	"github.com/gorm-applock/applock/internal/acquire"
 	"github.com/gorm-applock/applock/internal/engine"
 	"github.com/gorm-applock/applock/internal/gormx"
 	"github.com/gorm-applock/applock/internal/txn"
@@ -52,14 +53,29 @@ func checkSources(db *gorm.DB) error {
 	return err
 }
 
-// checkServer needs to try only one of a table's sources: each request makes sure that they share their locks.
+// checkServer tries each source to which dbresolver may send db's writes.
 func checkServer(db *gorm.DB) error {
 	c, err := newCall(db, nil, nil, callKind{})
 	if err != nil || db.DryRun {
 		return err
 	}
-	if err := txn.Check(txn.Probe(c.Attempt), c.db); err != nil {
+	errs := []error{c.checkLocks(c.Attempt)}
+	for _, source := range gormx.SourcesOf(c.db) {
+		if source == c.DB || c.Joined != nil {
+			continue
+		}
+		route, err := c.plugin.locker.Pools.Route(gormx.OnPool(c.db, source))
+		if err == nil {
+			err = c.checkLocks(c.Along(route))
+		}
+		errs = append(errs, err)
+	}
+	return errors.Join(errs...)
+}
+
+func (c call) checkLocks(a *acquire.Attempt) error {
+	if err := txn.Check(txn.Probe(a), c.db); err != nil {
 		return err
 	}
-	return txn.CheckSession(&c.plugin.sessions, txn.Probe(c.Attempt))
+	return txn.CheckSession(&c.plugin.sessions, txn.Probe(a))
 }

@@ -15,13 +15,13 @@ import (
 //
 // Whatever is done on the same database with that context is done in that transaction:
 // db.WithContext(ctx), gorm.G, Raw and Exec, reads that dbresolver would send to a replica,
-// [AfterCommit] and further locks. Transaction and Begin nest in it, with a savepoint. A handle that
-// is in a transaction of its own stays there. Once the transaction has ended, a statement fails with
+// [AfterCommit] and further locks. Transaction and Begin nest in it, with a savepoint. A statement
+// in another transaction on that database is [ErrInvalid], and so is a session lock. Once the transaction has ended, a statement fails with
 // an error that matches sql.ErrTxDone; use [Detach] for work that outlives it.
 //
-// Goroutines that share the context take turns. A statement fails if rows stay open for five
-// seconds. If a nested call fails after another goroutine has written beside it, the whole
-// transaction is rolled back.
+// Goroutines that share the context take turns for each statement, and for nested calls that lock
+// one name. A statement fails if rows stay open for five seconds. If a nested call fails after another
+// goroutine has used the transaction, all of that is rolled back.
 //
 // The plugin wraps GORM's ConnPool under this option, and so sees every commit: AfterCommit works in
 // your own transactions too.
@@ -50,7 +50,7 @@ func Run(ctx context.Context, db *gorm.DB, resource string, fn func(ctx context.
 	switch {
 	case err != nil:
 		return err
-	case !p.locker.Defaults.JoinContext && p.locker.Defaults.BindContext == nil:
+	case !p.locker.Defaults.Binds():
 		return fmt.Errorf("%w: Run needs JoinContext or BindContext on New, or fn's statements would run outside its transaction", ErrInvalid)
 	case ctx == nil:
 		return fmt.Errorf("%w: the context is nil", ErrInvalid)

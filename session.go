@@ -2,10 +2,12 @@ package applock
 
 import (
 	"context"
+	"fmt"
 
 	"gorm.io/gorm"
 
 	"github.com/gorm-applock/applock/internal/session"
+	"github.com/gorm-applock/applock/internal/txn"
 )
 
 // WithSessionLock runs fn while it holds the lock on resource outside any transaction. It is
@@ -29,6 +31,9 @@ func WithSessionLock(db *gorm.DB, resource string, fn func(ctx context.Context) 
 	return c.plugin.sessions.Run(c.Attempt, fn)
 }
 
+var errSessionInContext = fmt.Errorf("%w: the context has a transaction, so a session lock would be released before the work under it commits; "+
+	"use Run, take the session lock first, or pass applock.Detach(ctx)", ErrInvalid)
+
 func newSessionCall(db *gorm.DB, resource string, hasFunc bool, opts []Option, kind callKind) (call, error) {
 	kind.session = true
 	c, err := newCall(db, []string{resource}, opts, kind)
@@ -39,6 +44,8 @@ func newSessionCall(db *gorm.DB, resource string, hasFunc bool, opts []Option, k
 		return c, errNilFunc
 	case c.hasAlso:
 		return c, errAlso
+	case txn.InContext(c.Attempt):
+		return c, errSessionInContext
 	}
 	return c, session.Check(c.Route)
 }

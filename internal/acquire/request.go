@@ -103,3 +103,6 @@ func (o Inherited) CheckCount(names int) error {
 	return fmt.Errorf("%w: the transaction would hold %d names and MaxLocks is %d; lock a name that stands for them all, "+
 		"or write models under SkipModelLocks", lock.ErrTooManyLocks, names, o.MaxLocks)
 }
+
+// Binds reports whether a transaction travels in its context.
+func (o Options) Binds() bool { return o.JoinContext || o.BindContext != nil }

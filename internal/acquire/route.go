@@ -58,8 +58,10 @@ func (p *Pool) HasSpareConnection() bool {
 
 // Pools is a plugin's pools. The zero value is ready.
 type Pools struct {
-	Table table.Config
-	known sync.Map
+	// Comparing is held while dbresolver's sources are compared.
+	Comparing sync.Mutex
+	Table     table.Config
+	known     sync.Map
 }
 
 type poolKey struct {

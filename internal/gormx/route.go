@@ -49,8 +49,12 @@ const resolverTries = 512
 // Sources yields the pools to which db's statement could go if it were a write, each any number of
 // times. dbresolver does not list the sources of a table, so this asks it again and again.
 func Sources(db *gorm.DB) iter.Seq[*sql.DB] {
+	return choices(db, resolverOf(db))
+}
+
+func choices(db *gorm.DB, resolve Callback) iter.Seq[*sql.DB] {
 	return func(yield func(*sql.DB) bool) {
-		own, resolve := db.Statement.ConnPool, resolverOf(db)
+		own := db.Statement.ConnPool
 		defer func() { db.Statement.ConnPool = own }()
 		for range resolverTries {
 			if resolve != nil {
@@ -60,20 +64,6 @@ func Sources(db *gorm.DB) iter.Seq[*sql.DB] {
 			if !yield(SQLDB(db.Config, pool)) || resolve == nil {
 				return
 			}
-		}
-	}
-}
-
-// StandsFor yields pool and, if that is db's default, the sources of statements that have no resolver of
-// their own. dbresolver leaves a Transaction on the default pool, and sends those statements there.
-func StandsFor(db *gorm.DB, pool *sql.DB) iter.Seq[*sql.DB] {
-	return func(yield func(*sql.DB) bool) {
-		own, _ := Unwrap(db.ConnPool)
-		more := yield(pool)
-		if more && SQLDB(db.Config, own) == pool {
-			empty := db.Session(&gorm.Session{NewDB: true, Initialized: true})
-			empty.Statement.ConnPool = own
-			Sources(empty)(yield)
 		}
 	}
 }
@@ -110,4 +100,34 @@ func ResolverNames(db *gorm.DB) (names []string) {
 	}
 	slices.Sort(names)
 	return names
+}
+
+// SameDatabase returns pool, and the others that dbresolver's settings put on its database: the sources
+// and replicas of db's table, and those of all other tables. The default pool counts among the latter,
+// as dbresolver leaves a Transaction there.
+func SameDatabase(db *gorm.DB, pool *sql.DB) map[*sql.DB]bool {
+	same := map[*sql.DB]bool{pool: true}
+	if !HasResolver(db) {
+		return same
+	}
+	own, _ := Unwrap(db.ConnPool)
+	table, other := OnPool(db, own), OnPool(Reset(db), own)
+	for handle, pools := range map[*gorm.DB][]*sql.DB{table: nil, other: {SQLDB(db.Config, own)}} {
+		pools = slices.AppendSeq(pools, Sources(handle))
+		pools = slices.AppendSeq(pools, choices(handle, db.Callback().Query().Get(ResolveCallback)))
+		if slices.Contains(pools, pool) {
+			for _, each := range pools {
+				same[each] = true
+			}
+		}
+	}
+	return same
+}
+
+// SourceOf returns a pool that db's statement could go to if it were a write, or that of its transaction.
+func SourceOf(db *gorm.DB) *sql.DB {
+	for source := range Sources(db) {
+		return source
+	}
+	return nil
 }

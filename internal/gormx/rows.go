@@ -58,16 +58,21 @@ func FailRow(db *gorm.DB) {
 	}
 }
 
-// FailedRow returns a Row whose Scan returns err. database/sql makes one only from a context's error.
-func FailedRow(pool gorm.ConnPool, err error) *sql.Row {
-	ended, cancel := context.WithCancel(context.Background())
-	cancel()
-	return pool.QueryRowContext(failedContext{ended, err}, "")
-}
-
 type failedContext struct {
 	context.Context
 	err error
 }
 
 func (c failedContext) Err() error { return c.err }
+
+// FailedRow returns a Row whose Scan returns err. database/sql makes one only from a context's error.
+func FailedRow(pool gorm.ConnPool, err error) *sql.Row {
+	return pool.QueryRowContext(FailedContext(err), "")
+}
+
+// FailedContext has ended with err. Each call of database/sql that gets it returns err, and sends nothing.
+func FailedContext(err error) context.Context {
+	ended, cancel := context.WithCancel(context.Background())
+	cancel()
+	return failedContext{ended, err}
+}

@@ -5,9 +5,9 @@ import (
 	"context"
 	"database/sql"
 	"fmt"
-	"iter"
 	"reflect"
 	"sync"
+	"sync/atomic"
 
 	"gorm.io/gorm"
 
@@ -24,8 +24,11 @@ type txContext struct {
 	t      *Transaction
 	a      *acquire.Attempt
 	pool   gorm.ConnPool
-	// sources are the other pools that are on the same database.
-	sources func() map[*sql.DB]bool
+	// pools are those on the same database. callbacks are the same for all handles of one gorm.Open.
+	pools     func() map[*sql.DB]bool
+	callbacks gormx.Registrar
+	// nested counts the transactions that were begun under the context, and have not ended.
+	nested atomic.Int64
 }
 
 // txKey is a string that never changes: applockgin copies the value to a gin.Context, which hides other keys.
@@ -44,33 +47,23 @@ func inContext(ctx context.Context) *txContext {
 	return c
 }
 
-// on returns c or the next outer transaction, whichever is on one of the pools.
-func (c *txContext) on(pools iter.Seq[*sql.DB]) *txContext {
-	for ; c != nil; c = inContext(c.before) {
-		for db := range pools {
-			if db == c.a.DB || c.sources()[db] {
-				return c
-			}
-		}
+// on returns c or the next outer transaction, whichever is on the pool's database.
+func (c *txContext) on(pool *sql.DB) *txContext {
+	for c != nil && pool != c.a.DB && !c.pools()[pool] {
+		c = inContext(c.before)
 	}
-	return nil
+	return c
 }
 
 // Bind puts t in the context of a statement that runs in it, if the options ask for that.
 func (t *Transaction) Bind(a *acquire.Attempt, stmt *gorm.Statement) {
-	if !a.JoinContext && a.BindContext == nil {
+	if !a.Binds() {
 		return
 	}
 	t.Share()
-	c := &txContext{Context: stmt.Context, before: stmt.Context, t: t, a: a, pool: stmt.ConnPool}
-	db := gormx.Reset(stmt.DB) // as the statement's own handle changes
-	c.sources = sync.OnceValue(func() map[*sql.DB]bool {
-		all := map[*sql.DB]bool{}
-		for pool := range gormx.StandsFor(db, a.DB) {
-			all[pool] = true
-		}
-		return all
-	})
+	db := stmt.DB.WithContext(stmt.Context) // a copy, as the statement changes
+	c := &txContext{Context: stmt.Context, before: stmt.Context, t: t, a: a, pool: stmt.ConnPool, callbacks: db.Callback().Create(),
+		pools: sync.OnceValue(func() map[*sql.DB]bool { return gormx.SameDatabase(db, a.DB) })}
 	if a.BindContext != nil {
 		tx := gormx.Reset(db)
 		c.Context = cmp.Or(a.BindContext(c.before, tx), c.before)
@@ -80,26 +73,45 @@ func (t *Transaction) Bind(a *acquire.Attempt, stmt *gorm.Statement) {
 }
 
 var (
-	errContextsTxDone = fmt.Errorf("applock: the context's transaction has ended; pass applock.Detach(ctx) to work that outlives it: %w", sql.ErrTxDone)
-	errHiddenPool     = fmt.Errorf("%w: another plugin has replaced the statement's pool before it could join the context's transaction; register applock last", lock.ErrUnsupported)
+	errContextsTxDone  = fmt.Errorf("applock: the context's transaction has ended; pass applock.Detach(ctx) to work that outlives it: %w", sql.ErrTxDone)
+	errTwoTransactions = fmt.Errorf("%w: the statement is in one transaction, and its context has another on the same database; "+
+		"begin with db.WithContext(ctx) to nest in that one, or pass applock.Detach(ctx) to stay apart", lock.ErrInvalid)
+	errHiddenPool = fmt.Errorf("%w: another plugin has replaced the statement's pool before it could join the context's transaction; register applock last", lock.ErrUnsupported)
 )
 
-// JoinContext moves db's statement into its context's transaction on the same database, unless it has one of its own.
+// JoinContext moves db's statement into its context's transaction on the same database.
 func JoinContext(db *gorm.DB) {
 	c := inContext(db.Statement.Context)
-	if c == nil || db.Error != nil {
+	if c == nil || db.Error != nil || db.Statement.ConnPool == c.pool {
 		return
 	}
-	if gormx.InTransaction(db) {
-		if _, real := db.Statement.ConnPool.(gorm.Tx); !real {
-			_ = db.AddError(errHiddenPool)
-		}
-	} else if found := c.on(gormx.Sources(db)); found != nil {
-		_ = db.AddError(found.check())
-		db.Statement.ConnPool = found.pool
-	}
+	_ = db.AddError(c.join(db))
 	gormx.FailRow(db)
 }
+
+func (c *txContext) join(db *gorm.DB) error {
+	own, _ := gormx.Unwrap(db.Statement.ConnPool)
+	_, inTransaction := own.(gorm.Tx)
+	if !inTransaction && gormx.InTransaction(db) {
+		return errHiddenPool
+	}
+	switch found := c.on(gormx.SourceOf(db)); {
+	case found == nil:
+		if !inTransaction && c.callbacks == gormx.Registrar(db.Callback().Create()) {
+			c.a.Warn("dbresolver has sent a statement to a source of its table's own, which counts as another database; it ran outside the context's transaction")
+		}
+	case !inTransaction:
+		db.Statement.ConnPool = found.pool
+		return found.check()
+	// A transaction of another type is another plugin's wrapper around this one.
+	case own != gorm.ConnPool(found.t.Raw()) && reflect.TypeOf(own) == reflect.TypeOf(found.t.Raw()):
+		return cmp.Or(found.check(), errTwoTransactions)
+	}
+	return nil
+}
+
+// InContext reports whether the attempt's context has a transaction on its database.
+func InContext(a *acquire.Attempt) bool { return inContext(a.Ctx).on(a.DB) != nil }
 
 // check returns why the transaction takes no more statements, if so.
 func (c *txContext) check() error {
@@ -123,8 +135,8 @@ type detached struct{ context.Context }
 func (d detached) Value(key any) any {
 	value := d.Context.Value(key)
 	for c := inContext(d.Context); c != nil; c = inContext(c.before) {
-		if same(value, c.Value(key)) {
-			value = c.before.Value(key)
+		if same(value, c.Value(key)) && !same(value, c.before.Value(key)) {
+			return nil // and not the earlier value, which may be the same transaction
 		}
 	}
 	return value

@@ -2,6 +2,8 @@ package txn
 
 import (
 	"cmp"
+	"context"
+	"errors"
 
 	"gorm.io/gorm"
 
@@ -46,7 +48,17 @@ func Run(a *acquire.Attempt, db *gorm.DB, enter func(*acquire.Attempt) (Entered,
 		protected := func() error { return t.protect(a, db, fn) }
 		if a.Joined == nil {
 			return t.commitAfter(protected)
-		} else if a.Config.DisableNestedTransaction {
+		}
+		if a.Binds() {
+			own, err := t.calls.start(a, t.Taken)
+			if err != nil {
+				last.Busy = errors.Is(err, lock.ErrTimeout)
+				return true, err
+			}
+			defer t.calls.end(own)
+			a = a.Within(acquire.NewBudget(context.WithValue(a.Ctx, callKey{}, own), a.Timeout))
+		}
+		if a.Config.DisableNestedTransaction {
 			return true, protected()
 		}
 		return true, t.Savepoint(a, protected)
@@ -65,10 +77,11 @@ func (t Entered) protect(a *acquire.Attempt, db *gorm.DB, fn Func) error {
 		tx.Statement.ConnPool = t.ConnPool(a)
 	}
 	t.Bind(a, tx.Statement)
+	ctx := tx.Statement.Context
 	if err := fn(tx, t.Taken); err != nil {
 		return a.Engine.Explain(err)
 	}
-	return cmp.Or(lock.Canceled(a.Ctx), t.Verify())
+	return cmp.Or(lock.Canceled(a.Ctx), t.Verify(), checkNested(ctx, t.Transaction))
 }
 
 // commitAfter commits if fn returns nil, and otherwise rolls back. final says that fn has ended the

@@ -86,9 +86,10 @@ func (t *Transaction) sendSavepoint(a *acquire.Attempt, statement string, depth 
 	ctx, cancel := lock.CleanupContext(a.Ctx)
 	defer cancel()
 	statement += "applock_" + strconv.Itoa(depth+1)
-	t.NoteWrite()
-	if _, err := t.Conn(a).Exec(ctx, statement); err != nil {
-		return err
-	}
-	return t.NoteSavepoint(statement)
+	return t.InTurn(func() error { // so that no other statement comes before the note
+		if _, err := a.On(t.Raw()).Exec(ctx, statement); err != nil {
+			return err
+		}
+		return t.NoteSavepoint(statement)
+	})
 }

@@ -3,7 +3,6 @@ package txn
 import (
 	"cmp"
 	"context"
-	"database/sql"
 	"errors"
 	"fmt"
 	"slices"
@@ -24,48 +23,73 @@ var errSplitSources = fmt.Errorf("%w: dbresolver sends this statement to any of 
 func checkSources(pools *acquire.Pools, a *acquire.Attempt, db *gorm.DB) error {
 	if verdict := a.SourcesVerdict.Load(); verdict != nil {
 		return *verdict
-	} else if !gormx.HasResolver(db) || db.DryRun || a.DB == nil || a.Joined != nil && !a.HasSpareConnection() {
+	} else if !gormx.HasResolver(db) || db.DryRun || a.DB == nil {
 		return nil
 	}
 	sources := gormx.SourcesOf(db)
-	var err error
-	if len(sources) > 1 && slices.Contains(sources, a.DB) {
-		err = compareSources(pools, a, db, sources)
+	if len(sources) < 2 || !slices.Contains(sources, a.DB) {
+		a.SourcesVerdict.Store(new(error))
+		return nil
 	}
-	if err == nil || errors.Is(err, errSplitSources) {
-		a.SourcesVerdict.Store(&err)
+	// Two comparisons at once would each keep a connection that the other needs.
+	pools.Comparing.Lock()
+	defer pools.Comparing.Unlock()
+	if verdict := a.SourcesVerdict.Load(); verdict != nil {
+		return *verdict
+	}
+	var routes []acquire.Route
+	for _, source := range sources {
+		route, err := pools.Route(gormx.OnPool(db, source))
+		if err != nil {
+			return err
+		}
+		routes = append(routes, route)
+	}
+	err := compareSources(a, routes)
+	if errors.Is(err, errSourceReadOnly) { // which grants no lock, for now
+		return nil
+	} else if err == nil || errors.Is(err, errSplitSources) {
+		for _, route := range routes {
+			route.SourcesVerdict.Store(&err)
+		}
 	}
 	return err
 }
 
+var errSourceReadOnly = errors.New("another source is read-only")
+
 // compareSources holds a name on a's pool, and sees each of the others refused it.
-func compareSources(pools *acquire.Pools, a *acquire.Attempt, db *gorm.DB, sources []*sql.DB) error {
-	own := a.Route
-	own.Source, own.Joined = a.DB, nil
-	probe := Probe(a.Along(own))
+func compareSources(a *acquire.Attempt, sources []acquire.Route) (verdict error) {
+	probe := Probe(a)
 	if a.Engine.Leases() != nil {
-		return compareTables(probe, sources)
+		own := a.Route
+		own.Source, own.Joined = a.DB, nil
+		return compareTables(probe.Along(own), sources)
 	}
-	holder, err := begin(probe.Within(a.Budget))
+	// A caller's transaction may have the pool's only connection, so it holds the name itself.
+	r := probe.Request
+	r.Locks, r.AllowStale = []lock.Lock{{Key: lock.NewWitness(a.Principal)}}, true
+	probe = probe.For(r)
+	holder, err := Enter(probe.Within(a.Budget))
 	if err != nil {
 		return err
+	} else if a.Joined == nil {
+		defer holder.Rollback()
 	}
-	defer holder.Rollback()
 	for _, source := range sources {
-		if source == a.DB {
+		if source.DB == a.DB {
 			continue
 		}
-		route, err := pools.Route(gormx.OnPool(db, source))
-		if err == nil {
-			err = checkRefused(probe.Along(route))
-		}
-		if errors.Is(err, errNoExclusion) {
+		switch err := checkRefused(probe.Along(source)); {
+		case errors.Is(err, errNoExclusion):
 			return errSplitSources
-		} else if err != nil && !errors.Is(err, engine.ErrReadOnly) { // which grants no lock
+		case errors.Is(err, engine.ErrReadOnly):
+			verdict = errSourceReadOnly
+		case err != nil:
 			return err
 		}
 	}
-	return nil
+	return verdict
 }
 
 // errSplitTables is no verdict, as a node may only be lagging.
@@ -74,7 +98,7 @@ var errSplitTables = fmt.Errorf("%w: dbresolver sends this statement to any of s
 
 // compareTables takes a lease on a's pool, and waits for each source to list it. A transaction would
 // show nothing, as another node refuses the same name only at commit.
-func compareTables(a *acquire.Attempt, sources []*sql.DB) error {
+func compareTables(a *acquire.Attempt, sources []acquire.Route) error {
 	ctx, cancel := context.WithTimeout(a.Ctx, lock.CleanupTimeout)
 	defer cancel()
 	err := a.Borrow(ctx, func(c engine.Conn) error { // the lease expires by itself
@@ -86,7 +110,7 @@ func compareTables(a *acquire.Attempt, sources []*sql.DB) error {
 	})
 	for err == nil && len(sources) > 0 {
 		var listed []engine.SessionInfo
-		listed, err = a.Engine.Inspect(a.Ctx, a.On(sources[0]), a.Locks[0].Key)
+		listed, err = a.Engine.Inspect(a.Ctx, a.On(sources[0].DB), a.Locks[0].Key)
 		if len(listed) > 0 {
 			sources, err = sources[1:], nil
 		} else if err == nil && !acquire.Sleep(ctx, acquire.PollInterval) {

@@ -41,6 +41,7 @@ type Transaction struct {
 	// acquiring is held for each request.
 	acquiring  sync.Mutex
 	savepoints savepoints
+	calls      calls
 	inherited  atomic.Pointer[acquire.Inherited]
 }
 
@@ -107,7 +108,7 @@ func (t *Transaction) CurrentReads(pool gorm.ConnPool, level sql.IsolationLevel)
 		rewritten, current := rewrite(statement)
 		if !current {
 			t.first.Warn("a transaction took a lock after its first read, and then ran a statement that the plugin cannot make current, " +
-				"such as a procedure, a stored function or a view that groups; that reads the old snapshot, and can miss what the last holder committed. Lock before the first read, or use read committed")
+				"such as a procedure, a stored function or a view; that reads the old snapshot, and can miss what the last holder committed. Lock before the first read, or use read committed")
 		}
 		return rewritten
 	}, nil

@@ -15,14 +15,13 @@ import (
 
 // Watcher wraps the pools of one gorm.Open where the plugin must see a caller's Begin or Commit.
 type Watcher struct {
-	root *gorm.DB
 	// pins says that locks must be released after the commit, and joins that JoinContext is on.
 	pins, joins bool
 }
 
 // Watch wraps db's own pool, if the engine or the options need that.
 func Watch(db *gorm.DB, e engine.Engine, joins bool) (*Watcher, error) {
-	w := &Watcher{root: db, pins: e.Traits().LocksOutlive, joins: joins}
+	w := &Watcher{pins: e.Traits().LocksOutlive, joins: joins}
 	if w.pins || joins {
 		db.ConnPool = w.wrap(db.ConnPool)
 	}
@@ -79,7 +78,7 @@ func (p watchedPool) GetDBConn() (*sql.DB, error) { return p.DB, nil }
 func (p watchedPool) BeginTx(ctx context.Context, opts *sql.TxOptions) (gorm.ConnPool, error) {
 	w := p.watcher
 	if c := inContext(ctx); c != nil && w.joins {
-		c = c.on(gormx.StandsFor(w.root, p.DB))
+		c = c.on(p.DB)
 		if c != nil {
 			return c.nest(ctx)
 		}

@@ -23,8 +23,10 @@ func WatchDefaultBegin(begin gormx.Callback) gormx.Callback {
 		forgetAbandoned()
 		ref.mu.Lock()
 		defer ref.mu.Unlock()
-		ref.begunBy, ref.write = GORM, db.Statement
-		ref.keep(ref.key)
+		if ref.holder == nil { // else Begin has nested in a context's transaction
+			ref.begunBy, ref.write = GORM, db.Statement
+			ref.keep(ref.key)
+		}
 	}
 }
 

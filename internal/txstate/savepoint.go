@@ -19,14 +19,14 @@ type mark struct {
 	name string
 	// keep is how many functions a rollback to the savepoint keeps.
 	keep int
-	// goroutine has set the savepoint, in a shared transaction. overrun says that another has written since.
+	// goroutine has set the savepoint, in a shared transaction. overrun says that another has used the transaction since.
 	goroutine string
 	overrun   bool
 }
 
 // AfterCommit has fn run once the transaction has committed.
 func (r *Record) AfterCommit(fn func()) error {
-	r.NoteWrite()
+	r.noteUse()
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if r.savepoints.taken {
@@ -64,7 +64,7 @@ var savepointSQL = regexp.MustCompile(`(?is)^(?:\s|/\*.*?\*/|--[^\n]*\n)*(savepo
 	`(?:\s+(?:work|transaction|tran)\b)?(?:\s+to\b)?(?:\s+savepoint\b)?\s*["'\[\x60]?([^\s;"'\]\x60]*)`)
 
 var errOverrun = errors.New("a nested transaction was rolled back while another goroutine used the same context's transaction, " +
-	"which would have undone that one's writes; use a context's transaction from one goroutine at a time, or applock.Detach")
+	"which would have undone that one's work; use a context's transaction from one goroutine at a time, or applock.Detach")
 
 // NoteSavepoint follows a statement that has succeeded, and drops the functions that it rolled back.
 // If it has undone another goroutine's writes, the whole transaction is rolled back.
@@ -91,7 +91,7 @@ func (s *savepoints) note(statement string, shared bool) (overrun bool) {
 	if strings.HasPrefix(verb, "save") {
 		m := mark{name: name, keep: len(s.afterCommit)}
 		if shared {
-			m.goroutine = goroutineID()
+			m.goroutine = GoroutineID()
 		}
 		s.marks = append(s.marks, m)
 		return false

@@ -30,22 +30,23 @@ func (r *Record) Share() {
 	}
 }
 
-// NoteWrite notes that this goroutine does something that a rollback to a savepoint would undo.
-func (r *Record) NoteWrite() {
+// noteUse notes that this goroutine does something that a rollback to a savepoint may undo. Even a
+// query can write, or take a lock.
+func (r *Record) noteUse() {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if r.sharing == nil || len(r.savepoints.marks) == 0 {
 		return
 	}
-	id := goroutineID()
+	id := GoroutineID()
 	for i, m := range r.savepoints.marks {
 		r.savepoints.marks[i].overrun = m.overrun || m.goroutine != "" && m.goroutine != id
 	}
 }
 
-// goroutineID reads the first line of a stack trace. Code inside a nested db.Transaction may use the
+// GoroutineID reads the first line of a stack trace. Code inside a nested db.Transaction may use the
 // same context as code beside it, so nothing else tells the two apart.
-func goroutineID() string {
+func GoroutineID() string {
 	var line [32]byte
 	runtime.Stack(line[:], false)
 	id, _, _ := strings.Cut(strings.TrimPrefix(string(line[:]), "goroutine "), " ")
@@ -77,13 +78,10 @@ func (r *Record) awaitRows() error {
 }
 
 // shareQuery returns the context for a query.
-func (r *Record) shareQuery(ctx context.Context, query string) context.Context {
+func (r *Record) shareQuery(ctx context.Context) context.Context {
 	r.mu.Lock()
 	shared, embedded := r.sharing != nil, r.rules.Embedded
 	r.mu.Unlock()
-	if shared && writeSQL.MatchString(query) {
-		r.NoteWrite()
-	}
 	if !shared || embedded {
 		return ctx
 	}

@@ -18,7 +18,7 @@ type snapshot struct {
 }
 
 // writeSQL matches statements that do not start a snapshot: whatever they read, they lock.
-var writeSQL = regexp.MustCompile(`(?is)^(?:\s|/\*.*?\*/)*(?:insert|update|delete|replace|savepoint|release|rollback|set)\b`)
+var writeSQL = regexp.MustCompile(`(?is)^(?:\s|/\*.*?\*/)*(?:(?:insert|update|delete|replace|savepoint|release|rollback)\b|set\s+(?:@|names|session|local|\w+\s*=))`)
 
 // NoteRead notes a plain read that did not pass the wrapper.
 func (r *Record) NoteRead() {

@@ -1,6 +1,7 @@
 package txstate
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 
@@ -25,6 +26,7 @@ func (r *Record) InTurn(send func() error) error {
 	if err := r.awaitRows(); err != nil {
 		return err
 	}
+	r.noteUse()
 	err := send()
 	if err != nil {
 		r.NoteError(err)
@@ -56,7 +58,6 @@ func Send(pool gorm.ConnPool, query string, statement func() error) error {
 	if !writeSQL.MatchString(query) {
 		r.NoteRead()
 	}
-	r.NoteWrite()
 	return r.send(statement)
 }
 
@@ -108,6 +109,10 @@ func (r *Record) probe() error {
 	if failure == nil {
 		return nil
 	}
+	if err := r.awaitRows(); err != nil {
+		r.NoteError(failure)
+		return err
+	}
 	err := holder.CheckOpen(r.tx, failure)
 	if err != nil {
 		r.Abort(err)
@@ -119,10 +124,10 @@ func (r *Record) probe() error {
 func (r *Record) Verify() error {
 	r.turn.Lock()
 	defer r.turn.Unlock()
-	_ = r.probe() // which sets the cause
+	err := r.probe()
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	return r.cause
+	return cmp.Or(r.cause, err)
 }
 
 // RequireOpen is Verify, and then has check ask the server, as the failure that ended the transaction

@@ -103,7 +103,6 @@ func (t *Tx) ExecContext(ctx context.Context, query string, args ...any) (result
 		if err != nil {
 			return err
 		}
-		r.NoteWrite()
 		if result, err = t.use().ExecContext(ctx, query, args...); err != nil {
 			return err
 		}
@@ -141,6 +140,6 @@ func (t *Tx) query(ctx context.Context, query string, send func(context.Context,
 		if err != nil {
 			return err
 		}
-		return send(r.shareQuery(ctx, query), query)
+		return send(r.shareQuery(ctx), query)
 	})
 }

@@ -133,8 +133,8 @@ func TestReadsAreRewrittenOnlyAfterALockThatFollowsOne(t *testing.T) {
 
 func TestStackTraceStillStartsWithTheGoroutinesNumber(t *testing.T) {
 	other := make(chan string)
-	go func() { other <- goroutineID() }()
-	own := goroutineID()
+	go func() { other <- GoroutineID() }()
+	own := GoroutineID()
 	assert.Regexp(t, `^\d+$`, own)
 	assert.NotEqual(t, own, <-other)
 }

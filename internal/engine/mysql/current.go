@@ -1,6 +1,7 @@
 package mysql
 
 import (
+	"cmp"
 	"context"
 	"database/sql"
 	"regexp"
@@ -69,13 +70,14 @@ func (m *Engine) CurrentReads(ctx context.Context, c engine.Conn, level sql.Isol
 	}, err
 }
 
-// viewsAndFunctions lists, once for the pool, what may read the snapshot even inside a locking read.
+// viewsAndFunctions lists, for as long as a survey lasts, what may read the snapshot even inside a locking read.
 func (m *Engine) viewsAndFunctions(ctx context.Context, c engine.Conn) (map[string]bool, error) {
-	if known := m.opaque.Load(); known != nil {
+	s := cmp.Or(m.last.Load(), &place{server: &server{}}).server
+	if known := s.opaque.Load(); known != nil {
 		return *known, nil
 	}
 	names := map[string]bool{}
-	err := c.Query(ctx, `SELECT table_name FROM information_schema.VIEWS WHERE table_schema = DATABASE() AND is_updatable = 'NO'
+	err := c.Query(ctx, `SELECT table_name FROM information_schema.VIEWS WHERE table_schema = DATABASE()
 UNION SELECT routine_name FROM information_schema.ROUTINES WHERE routine_schema = DATABASE() AND routine_type = 'FUNCTION'`, nil, func(rows *sql.Rows) error {
 		var name string
 		err := rows.Scan(&name)
@@ -83,7 +85,7 @@ UNION SELECT routine_name FROM information_schema.ROUTINES WHERE routine_schema 
 		return err
 	})
 	if err == nil {
-		m.opaque.Store(&names)
+		s.opaque.Store(&names)
 	}
 	return names, err
 }
@@ -110,7 +112,7 @@ func lockRead(statement string) (_ string, current bool) {
 		break
 	}
 	if verb != "select" && verb != "with" || catalog.MatchString(statement) {
-		return statement, verb != "call" && verb != "execute" && verb != "table"
+		return statement, !slices.Contains([]string{"call", "execute", "table", "set", "do", "begin"}, verb)
 	}
 	locked := lockSubqueries("(" + statement + "\n)")
 	return locked[1 : len(locked)-1], true

@@ -26,7 +26,6 @@ type Engine struct {
 	servers sync.Map
 	// snapshotAtBegin is set once it is known whether a transaction has a snapshot before its first statement.
 	snapshotAtBegin atomic.Pointer[bool]
-	opaque          atomic.Pointer[map[string]bool]
 }
 
 func (*Engine) Needed(_, neverGranted []lock.Lock) []lock.Lock { return neverGranted }

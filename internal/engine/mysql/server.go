@@ -7,6 +7,7 @@ import (
 	"math"
 	"strconv"
 	"strings"
+	"sync/atomic"
 	"time"
 
 	"github.com/gorm-applock/applock/internal/engine"
@@ -20,6 +21,7 @@ type server struct {
 	at     time.Time
 	// replicates says that it applies another server's changes.
 	replicates bool
+	opaque     atomic.Pointer[map[string]bool]
 }
 
 // surveyLasts is how soon a change is noticed that no lock statement can see for itself.

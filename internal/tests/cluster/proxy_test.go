@@ -64,7 +64,7 @@ func withSources(w *world.World, table string, sources ...*testdb.Database) *gor
 		resolver = dbresolver.Register(config, table)
 	}
 	db := w.Pool()
-	require.NoError(w, db.Use(resolver))
+	require.NoError(w, db.Use(resolver.SetMaxOpenConns(1)))
 	w.Cleanup(func() {
 		assert.NoError(w, resolver.Call(func(pool gorm.ConnPool) error { return pool.(interface{ Close() error }).Close() }))
 	})
@@ -79,8 +79,10 @@ func TestSourcesThatDoNotShareTheirLocksAreRefused(t *testing.T) {
 		for range 8 {
 			assert.ErrorContains(w, applock.WithAppLock(split, "a", w.MustNotRun), "several sources")
 			assert.ErrorIs(w, split.Scopes(applock.Lock("a")).Exec("DELETE FROM counters").Error, applock.ErrUnsupported)
-			assert.ErrorIs(w, applock.Acquire(w.Begin(split.Clauses(dbresolver.Write)), []string{"a"}), applock.ErrUnsupported)
 		}
+		tx := w.Begin(withSources(w, "", w.Database, other).Clauses(dbresolver.Write))
+		assert.ErrorContains(w, applock.Acquire(tx, []string{"a"}), "several sources", "the transaction has its pool's only connection")
+		tx.Rollback()
 		assert.ErrorContains(w, applock.Check(split), "several sources")
 		assert.ErrorContains(w, applock.Check(withSources(w, "orders", w.Database, other)), "the source of orders", "has dbresolver renamed its field?")
 
@@ -135,4 +137,13 @@ func TestSnapshotThatStartsAtBeginLosesNoUpdate(t *testing.T) {
 		})
 		assert.Equal(w, 100, w.Total())
 	}, testdb.MySQL)
+}
+
+func TestCheckTriesEachSource(t *testing.T) {
+	eachPair(t, func(w *world.World, pair *testdb.Pair) {
+		db := withSources(w, "", pair.Primary, pair.Standby)
+		for range 8 {
+			assert.ErrorContains(w, applock.Check(db), "replica")
+		}
+	}, testdb.Postgres)
 }

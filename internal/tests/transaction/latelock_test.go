@@ -124,7 +124,12 @@ func TestReadThatCannotBeMadeCurrentGetsOneWarning(t *testing.T) {
 		require.NoError(w, w.DB.Exec("CREATE PROCEDURE total() SELECT total INTO @total FROM counters").Error)
 		require.NoError(w, w.DB.Exec("CREATE VIEW sums AS SELECT SUM(total) AS total FROM counters").Error)
 		require.NoError(w, w.DB.Exec("CREATE FUNCTION highest() RETURNS int READS SQL DATA RETURN (SELECT MAX(total) FROM counters)").Error)
-		for _, statement := range []string{"CALL total()", "SELECT * FROM `sums`", "SELECT Highest()"} {
+		require.NoError(w, w.DB.Exec("CREATE VIEW top AS SELECT id FROM counters c WHERE NOT EXISTS (SELECT 1 FROM sums WHERE total > c.total)").Error)
+		statements := []string{"CALL total()", "SELECT * FROM `sums`", "SELECT id FROM top", "SELECT Highest()"}
+		if w.MariaDB {
+			statements = append(statements, "SET STATEMENT max_statement_time = 9 FOR SELECT total FROM counters")
+		}
+		for _, statement := range statements {
 			db, log := w.Logged()
 			read := func(tx *gorm.DB) error { return tx.Raw(statement).Scan(new(int)).Error }
 			require.NoError(w, applock.WithAppLock(db, "counter", read))
