@@ -8,6 +8,10 @@ import "reflect"
 // been locked or refused. That can cost one more read. If the read fails, the write and its
 // transaction go on.
 //
+// It also follows each transaction. If that would take a name out of order, or after it has locked rows
+// that no name guards, the observers get an [EventOrder], whose error has both lines of code and the
+// remedy. A write to such a model's table through another struct, or none, gets a report with an error.
+//
 // [WithAppLock], [WithRecordLock], [LockInBatches] and [Lock] still lock.
 func ReportOnly(models ...any) Option {
 	var types []reflect.Type

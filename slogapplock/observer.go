@@ -34,6 +34,8 @@ type Observer struct {
 	config  Config
 	holds   sync.Map // Event.Holder to *hold
 	reports reportCounts
+	// foretold has the pairs of places whose risk of a deadlock has been logged.
+	foretold sync.Map
 }
 
 // New returns an observer to pass to [applock.Observe]. A negative threshold other than
@@ -63,7 +65,7 @@ func (o *Observer) Observe(ctx context.Context, e applock.Event) {
 			o.warn(ctx, "applock: slow wait", originOf(e), attrs...)
 		}
 	case applock.EventOrder:
-		o.warn(ctx, "applock: order violation", originOf(e), slog.Any("error", e.Err))
+		o.order(ctx, e)
 	case applock.EventHold:
 		if o.config.LongHold != applock.Forever && !e.Session {
 			o.watch(ctx, e)

@@ -2,6 +2,7 @@ package slogapplock
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"log/slog"
 	"strings"
@@ -9,6 +10,7 @@ import (
 	"time"
 
 	"github.com/gorm-applock/applock"
+	"github.com/gorm-applock/applock/internal/lock"
 )
 
 const (
@@ -17,10 +19,25 @@ const (
 	maxSubjects = 16
 )
 
+// order logs each violation of the order, but one that is only foretold once for each pair of places.
+func (o *Observer) order(ctx context.Context, e applock.Event) {
+	var forecast *lock.ForecastError
+	if !errors.As(e.Err, &forecast) {
+		o.warn(ctx, "applock: order violation", originOf(e), slog.Any("error", e.Err))
+		return
+	}
+	_, logged := o.foretold.LoadOrStore([2]string{forecast.Place, forecast.Earlier}, true)
+	if !logged {
+		o.warn(ctx, "applock: would risk a deadlock", originOf(e), slog.String("earlier", forecast.Earlier), slog.Any("error", e.Err))
+	}
+}
+
 // report logs a line's first write, and then one in each interval that sums up those between.
 func (o *Observer) report(ctx context.Context, e applock.Event) {
 	level, message := slog.LevelInfo, "applock: would lock"
-	if e.Err != nil {
+	if errors.Is(e.Err, lock.ErrBypass) {
+		level, message = slog.LevelWarn, "applock: would not lock"
+	} else if e.Err != nil {
 		level, message = slog.LevelWarn, "applock: would refuse"
 	}
 	if !o.handler().Enabled(ctx, level) {

@@ -89,3 +89,25 @@ func TestReportsOfOneLineAreBoundedAndHideNoRefusal(t *testing.T) {
 	assert.Equal(t, "applock: would refuse", (<-w)["msg"])
 	assert.Contains(t, (<-w)["error"], "model line")
 }
+
+func TestRiskOfADeadlockIsLoggedOnceWithBothLines(t *testing.T) {
+	observer, w := newObserver(t)
+	db := testdb.New(t, testdb.SQLite).Open(t)
+	require.NoError(t, db.Use(applock.New(applock.ReportOnly(), applock.Observe(observer))))
+	require.NoError(t, db.AutoMigrate(&invoice{}))
+	var first, second string
+	for id := range int64(3) {
+		tx := db.Begin()
+		first = here(t, tx.Create(&invoice{ID: 7 + id}).Error)
+		second = here(t, tx.Create(&invoice{ID: 1 + id}).Error)
+		require.NoError(t, tx.Commit().Error)
+	}
+	w.expect(t, "applock: would lock", first)
+	got := w.expect(t, "applock: would risk a deadlock", second)
+	assert.Equal(t, first, got["earlier"])
+	assert.Contains(t, got["error"], "WithAppLocks")
+	w.expect(t, "applock: would lock", second)
+	assert.Empty(t, w)
+
+	w.expect(t, "applock: would not lock", here(t, db.Table("invoices").Where("id = 1").Update("status", "paid").Error))
+}

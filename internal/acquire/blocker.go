@@ -50,3 +50,10 @@ func (h *Holder) blocks(l lock.Lock) (since time.Time, _ bool) {
 	g, held := h.grants[l.Key]
 	return h.since, h.id != 0 && (held && !e.Effective(g.Mode).Compatible(e.Effective(l.Mode)) || h.Pool.oneLock(h.owner))
 }
+
+// Place is the code that took h's first lock.
+func (h *Holder) Place() string {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	return gormx.Stack(h.stack[:]).Place()
+}

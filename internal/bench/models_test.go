@@ -5,11 +5,13 @@ import (
 	"testing"
 	"time"
 
+	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"gorm.io/gorm"
 
 	"github.com/gorm-applock/applock"
 	"github.com/gorm-applock/applock/internal/testdb"
+	"github.com/gorm-applock/applock/internal/tests/world"
 )
 
 const (
@@ -150,5 +152,68 @@ func (r modelRig) walks() {
 		}))
 		require.Equal(r, walk.rows, walked)
 		row(walk.work, "%.1f s | %.0f kB", time.Since(began).Seconds(), peak/1e3)
+	}
+}
+
+// invoice is named by its key.
+type invoice struct {
+	ID     int `gorm:"primaryKey;autoIncrement:false"`
+	Amount int
+}
+
+func (invoice) AppLocks() []applock.Template { return []applock.Template{{Name: "invoice:{ID}"}} }
+
+// BenchmarkConcurrentModels prints the throughput of twelve workers that write models over a 1 ms link.
+func BenchmarkConcurrentModels(b *testing.B) {
+	const workers = 12
+	more := gorm.Expr("amount + 1")
+	writes := []struct {
+		work  string
+		write func(db *gorm.DB, id int) *gorm.DB
+	}{
+		{"By key, own name", func(db *gorm.DB, id int) *gorm.DB { return db.Model(&invoice{ID: id}).Update("amount", more) }},
+		{"By key, own parent", func(db *gorm.DB, id int) *gorm.DB {
+			return db.Model(&line{ID: id, InvoiceID: id}).Update("amount", more)
+		}},
+		{"By condition, own parent", func(db *gorm.DB, id int) *gorm.DB {
+			return db.Model(&line{}).Where("id BETWEEN ? AND ?", 100*id, 100*id).Update("amount", more)
+		}},
+		{"By key, one parent for all", func(db *gorm.DB, id int) *gorm.DB {
+			return db.Model(&line{ID: 100*id + 50, InvoiceID: 99}).Update("amount", more)
+		}},
+	}
+	for _, e := range []testdb.Engine{testdb.Postgres, testdb.MySQL, testdb.SQLServer} {
+		b.Run(string(e), func(b *testing.B) {
+			linked, proxy := testdb.New(b, e).Proxied(b)
+			r := newRig(b, linked)
+			plain, pools := r.none.db, []*gorm.DB{r.none.db, r.plugin.db, r.connector.db}
+			require.NoError(b, plain.Migrator().CreateTable(&invoice{}, &line{}))
+			for id := 1; id <= workers; id++ { // with a row in between, so that no range touches another's
+				require.NoError(b, plain.Create(&invoice{ID: id}).Error)
+				require.NoError(b, plain.Create([]line{{id, id, 0}, {100 * id, id, 0}, {100*id + 1, id, 0}, {100*id + 50, 99, 0}}).Error)
+			}
+			for _, db := range pools {
+				world.SQLDB(b, db).SetMaxOpenConns(workers)
+				world.SQLDB(b, db).SetMaxIdleConns(workers)
+			}
+			proxy.SetLatency(time.Millisecond)
+
+			fmt.Printf("\n| %s, 12 workers | Plain GORM, per second | Locked | With Connector | Round trips: plain | Locked | With Connector |\n|---|--:|--:|--:|--:|--:|--:|\n", e)
+			for _, w := range writes {
+				f := medians(func() (figures []float64) {
+					for _, db := range pools {
+						c := newCrowd(workers, func(worker int) { assert.NoError(b, w.write(db, 1+worker).Error) })
+						rate := rates(c)[0]
+						c.workers.Wait()
+						before := proxy.RoundTrips()
+						require.NoError(b, w.write(db, 1).Error)
+						figures = append(figures, rate, float64(proxy.RoundTrips()-before))
+					}
+					return figures
+				})
+				row(w.work, "%.0f | %.0f%% | %.0f%% | %.0f | %.0f | %.0f", f[0], 100*f[2]/f[0], 100*f[4]/f[0], f[1], f[3], f[5])
+			}
+			b.ReportMetric(0, "ns/op")
+		})
 	}
 }

@@ -30,6 +30,8 @@ type Traits struct {
 	txstate.Rules
 	// OneLock says that a transaction's lock stands for all names, and keeps out every other writer.
 	OneLock bool
+	// LocksAreRows says that a transaction with a lock has used a table.
+	LocksAreRows bool
 	// FirstReadFixesSnapshot says that, by default, a transaction's first plain read decides what the later ones see.
 	FirstReadFixesSnapshot bool
 	// GuessSeesUncommitted says that a read for [Guess] is as good on any connection.
@@ -114,4 +116,8 @@ const (
 	Stale
 	// Fenced is the error that FenceUpsert provokes.
 	Fenced
+	// Moved ends a read that takes no locks, because data moved under it. The read can be sent again.
+	Moved
+	// Aborted says that an earlier statement failed, and that the transaction has ignored all since.
+	Aborted
 )

@@ -21,7 +21,7 @@ type RowReader interface {
 	// current rows, and reports whether it could. level is the one that the transaction began with.
 	CurrentReads(ctx context.Context, c Conn, level sql.IsolationLevel) (rewrite func(string) (string, bool), err error)
 	// MayHaveSkipped reports whether a write that affected so many rows can have left out some
-	// that match. More rows than matched before show that a subquery has changed.
+	// that its check has locked. More rows than matched before show that a subquery has changed.
 	MayHaveSkipped(affected, matched int64) bool
 
 	// Fingerprint is ASCII text without commas that is the same only for the same stored value,
@@ -38,7 +38,10 @@ type RowReader interface {
 	// AsText returns a format that selects a column as text, if the bytes of its type depend on the
 	// driver's settings. For other types it returns "".
 	AsText(columnType string) string
-	// Upserts is nil if the look-up of an upsert locks the keys that it does not find.
+	// Columns is a query for the name, type and default of each column of a table. A default is SQL, or NULL.
+	Columns(table string) (query string, args []any)
+	// Deadlocked reports whether a statement was chosen as the victim of a deadlock.
+	Deadlocked(err error) bool
 	Upserts() UpsertFencer
 }
 
@@ -46,6 +49,8 @@ type RowReader interface {
 // conditions. Head and Tail may put an outer query around it.
 type Query struct {
 	Head, Table, Rest, Tail string
+	// With has the common table expressions, if there are any.
+	With string
 	// Of is how the query refers to Table, if it has other tables.
 	Of string
 	// Limit, unless it is 0, applies after Tail.
@@ -54,7 +59,7 @@ type Query struct {
 
 // Finish ends the line after Rest, which may end in a comment.
 func (q Query) Finish(locking string) string {
-	text := q.Head + q.Table + q.Rest + "\n" + locking + q.Tail
+	text := q.With + q.Head + q.Table + q.Rest + "\n" + locking + q.Tail
 	if q.Limit > 0 {
 		text += " LIMIT " + strconv.Itoa(q.Limit)
 	}

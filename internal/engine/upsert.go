@@ -13,12 +13,16 @@ type UpsertFencer interface {
 	// held is not true. column is any column of the table.
 	FenceUpsert(upsert clause.OnConflict, column clause.Column, held clause.Expression) clause.OnConflict
 	// UniqueKeys is a query for the name of each unique index of a table, with each of its columns.
+	// It is empty if they do not matter.
 	UniqueKeys(table string) (query string, args []any)
 	// FenceAborts reports whether that failure ends the transaction, and not just the statement.
 	FenceAborts() bool
 	// MeetsAnyUniqueKey reports whether ON CONFLICT ignores its target. DO NOTHING is then an update
 	// that changes nothing, and can return the stored row.
 	MeetsAnyUniqueKey() bool
+	// IsMerge reports whether the upsert is a MERGE. That goes by the primary key alone, and GORM's
+	// driver writes it without the clause builders.
+	IsMerge() bool
 }
 
 // FenceMark is in the fence's error, in any language, and tells it from one of the statement's

@@ -4,6 +4,7 @@ import (
 	"maps"
 
 	"gorm.io/gorm"
+	"gorm.io/gorm/callbacks"
 	"gorm.io/gorm/clause"
 )
 
@@ -42,6 +43,21 @@ func OnClause(stmt *gorm.Statement, name string, rewrite func(clause.Clause) cla
 	}
 	db.Config = &config
 	return func() { db.Config = original }
+}
+
+// RewriteOnConflict is OnClause for a driver that reads a create's ON CONFLICT itself. It first has
+// GORM list the columns of UpdateAll, which GORM would do only in the driver's callback.
+func RewriteOnConflict(stmt *gorm.Statement, rewrite func(clause.Clause) clause.Clause) (undo func()) {
+	const name = "ON CONFLICT"
+	original := stmt.Clauses[name]
+	if upsert, ok := original.Expression.(clause.OnConflict); ok && upsert.UpdateAll {
+		callbacks.ConvertToCreateValues(stmt)
+		upsert, _ = stmt.Clauses[name].Expression.(clause.OnConflict)
+		upsert.UpdateAll = false
+		stmt.AddClause(upsert)
+	}
+	stmt.Clauses[name] = rewrite(stmt.Clauses[name])
+	return func() { stmt.Clauses[name] = original }
 }
 
 // LacksConditions reports whether GORM will refuse a write, once it is built, with ErrMissingWhereClause.

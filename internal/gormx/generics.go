@@ -6,6 +6,7 @@ import (
 	"strings"
 
 	"gorm.io/gorm"
+	"gorm.io/gorm/clause"
 )
 
 // gorm.G starts each statement afresh. Of its handle it keeps only the pool and the Config, so a
@@ -45,4 +46,19 @@ func TakeCarried[T any](db *gorm.DB) T {
 // Only the stack tells that from a session with NewDB.
 func StartedByGenerics() bool {
 	return calledFrom(func(frame runtime.Frame) bool { return strings.HasSuffix(frame.File, "/generics.go") })
+}
+
+// Subqueries returns the statements that are arguments of a statement's conditions. The write of a
+// clause.Association is made from gorm.G's bare handle, and has the caller's chain only as one of them.
+func Subqueries(stmt *gorm.Statement) (found []*gorm.Statement) {
+	where, _ := stmt.Clauses["WHERE"].Expression.(clause.Where)
+	for _, condition := range where.Exprs {
+		text, _ := condition.(clause.Expr)
+		for _, argument := range text.Vars {
+			if query, ok := argument.(*gorm.DB); ok && query != nil {
+				found = append(found, query.Statement)
+			}
+		}
+	}
+	return found
 }

@@ -23,13 +23,16 @@ func (p *Plan) planConditions(q *gorm.Statement) {
 	if !ok {
 		return
 	}
-	p.Presumed = p.pinnedKeys(required)
+	p.keyed, p.Presumed = p.model.givesKey(required), p.pinnedKeys(required)
 	if p.Presumed != nil {
 		p.trusted = true
 	} else if p.kind != Read {
 		p.presumeFromRecords()
 	}
 }
+
+// CountConditions is the number of a statement's conditions so far.
+func CountConditions(stmt *gorm.Statement) int { return len(exprsOf(stmt)) }
 
 func exprsOf(stmt *gorm.Statement) []clause.Expression {
 	switch where := stmt.Clauses["WHERE"].Expression.(type) {
@@ -84,7 +87,7 @@ func conjuncts(exprs []clause.Expression) (required []clause.Expression, ok bool
 				return nil, false
 			}
 		case clause.Expr:
-			text, vars = e.SQL, e.Vars
+			text, vars, required = e.SQL, e.Vars, append(required, e)
 		case clause.NamedExpr:
 			text, vars = e.SQL, e.Vars
 		case clause.Neq, clause.Gt, clause.Gte, clause.Lt, clause.Lte, clause.Like:
@@ -142,13 +145,31 @@ func (p *Plan) pinnedKeys(required []clause.Expression) []Row {
 	return nil
 }
 
-// pins returns the values that an = or IN allows for trusted keys, by field.
-func (p *Plan) pins(condition clause.Expression) []map[int]value {
-	in, ok := condition.(clause.IN)
-	if eq, isEq := condition.(clause.Eq); isEq {
-		in, ok = clause.IN{Column: eq.Column, Values: []any{eq.Value}}, true
+var comparesColumn = regexp.MustCompile(`(?i)^\s*(\S+?)(?:\s*=|\s+IN)\s*(?:\(?\?\)?|\d+)\s*$`)
+
+// givesKey reports whether the conditions compare each column of the primary key with values.
+func (m *Model) givesKey(required []clause.Expression) bool {
+	given := map[int]bool{}
+	for _, condition := range required {
+		columns, _ := comparison(condition)
+		if text, ok := condition.(clause.Expr); ok && !slices.ContainsFunc(text.Vars, isSQL) {
+			if found := comparesColumn.FindStringSubmatch(text.SQL); found != nil {
+				columns = []clause.Column{{Name: found[1]}}
+			}
+		}
+		for _, column := range columns {
+			given[m.column(m.nameOf(column))] = true
+		}
 	}
-	var columns []clause.Column
+	return len(m.keys) > 0 && !slices.ContainsFunc(m.keys, func(i int) bool { return !given[i] })
+}
+
+// comparison returns the two sides of a clause.Eq or clause.IN, and nothing for another condition.
+func comparison(condition clause.Expression) (columns []clause.Column, values []any) {
+	in, _ := condition.(clause.IN)
+	if eq, isEq := condition.(clause.Eq); isEq {
+		in = clause.IN{Column: eq.Column, Values: []any{eq.Value}}
+	}
 	switch column := in.Column.(type) {
 	case string:
 		columns = []clause.Column{{Name: column}}
@@ -157,13 +178,26 @@ func (p *Plan) pins(condition clause.Expression) []map[int]value {
 	case []clause.Column:
 		columns = column
 	}
+	return columns, in.Values
+}
+
+func (m *Model) nameOf(column clause.Column) string {
+	if key := m.schema.PrioritizedPrimaryField; column.Name == clause.PrimaryKey && key != nil {
+		return key.DBName
+	}
+	return column.Name
+}
+
+// pins returns the values that an = or IN allows for trusted keys, by field.
+func (p *Plan) pins(condition clause.Expression) []map[int]value {
+	columns, values := comparison(condition)
 	var pins []map[int]value
-	for _, given := range in.Values {
+	for _, given := range values {
 		tuple := []any{given}
 		if len(columns) > 1 {
-			tuple, ok = given.([]any)
+			tuple, _ = given.([]any)
 		}
-		if !ok || len(tuple) != len(columns) {
+		if len(tuple) != len(columns) {
 			return nil
 		}
 		pin := map[int]value{}
@@ -185,10 +219,7 @@ func (p *Plan) pins(condition clause.Expression) []map[int]value {
 }
 
 func (p *Plan) trustedKey(column clause.Column) int {
-	name := column.Name
-	if key := p.model.schema.PrioritizedPrimaryField; name == clause.PrimaryKey && key != nil {
-		name = key.DBName
-	}
+	name := p.model.nameOf(column)
 	if column.Raw || (column.Table != "" && column.Table != clause.CurrentTable && column.Table != p.stmt.Table) {
 		return noField
 	}

@@ -100,17 +100,17 @@ func (p *Plan) insertedRow(columns map[int]any, sent map[int]bool) (Row, error) 
 	for i, f := range p.model.fields {
 		given, ok := columns[i]
 		named := slices.Contains(p.model.named, i)
-		switch {
-		case ok:
-		case !f.generated():
-			if !sent[i] { // else it is the NULL of a map that lacks the column
-				given = f.DefaultValueInterface
+		if !ok && !f.generated() && !sent[i] { // else it is the NULL of a map that lacks the column
+			given = f.DefaultValueInterface
+		}
+		if named && !ok && (f.generated() || !sent[i]) {
+			stored, known, err := p.leftOut(f)
+			if err != nil {
+				return nil, err
+			} else if !known && !p.provisional {
+				return nil, p.inStatement(f.unknown("is left to the database's default"))
 			}
-		case !named || f.PrimaryKey || f.AutoIncrement || strings.EqualFold(f.DefaultValue, "null"):
-		case p.provisional:
-			p.Incomplete = true
-		default:
-			return nil, p.inStatement(f.unknown("is left to the database's default"))
+			given, p.Incomplete = stored, p.Incomplete || !known
 		}
 		if named && p.provisional && (ok || f.generated()) && isZero(given) && p.model.MayChange(p.stmt, Create) && !f.AutoIncrement {
 			p.Incomplete = true // also a NULL, or a key with a default, may be set by a hook
@@ -139,6 +139,9 @@ func isZero(given any) bool { return given == nil || reflect.ValueOf(given).IsZe
 
 func (p *Plan) value(f field, given any) (value, error) {
 	v, err := f.value(given)
+	if err == nil && slices.Contains(p.model.named, p.model.column(f.DBName)) {
+		return p.asStored(f, v)
+	}
 	return v, p.inStatement(err)
 }
 

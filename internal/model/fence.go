@@ -16,6 +16,10 @@ import (
 // rows. The result undoes the change.
 func (p *Plan) Fence(e engine.Engine, stored []Row) (undo func()) {
 	m, stmt := p.model, p.stmt
+	merge := e.Upserts().IsMerge()
+	if merge && (len(m.keys) == 0 || m.namesAreTrusted()) { // it meets only rows with the new rows' names
+		return func() {}
+	}
 	var held clause.Expression
 	if p.trusted && slices.ContainsFunc(m.named, func(i int) bool { return !m.fields[i].integer }) {
 		held = m.match(e, stmt, stmt.Table, keyedRows{m.named, p.Presumed})
@@ -29,13 +33,17 @@ func (p *Plan) Fence(e engine.Engine, stored []Row) (undo func()) {
 		}
 		held = m.among(e, columns, slices.Concat(stored, m.withFingerprints(slices.Concat(p.inserted, p.reinserted, p.afterAll(stored)))))
 	}
-	return gormx.OnClause(stmt, "ON CONFLICT", func(c clause.Clause) clause.Clause {
+	fence := func(c clause.Clause) clause.Clause {
 		// GORM turns an UpdateAll with nothing to update into DO NOTHING.
 		if upsert, ok := c.Expression.(clause.OnConflict); ok && len(upsert.DoUpdates) > 0 {
-			c.Expression, p.fenced = e.Upserts().FenceUpsert(upsert, m.qualified(0), held), true
+			c.Expression, p.fenced = e.Upserts().FenceUpsert(upsert, clause.Column{Table: stmt.Table, Name: m.fields[0].DBName}, held), true
 		}
 		return c
-	})
+	}
+	if merge {
+		return gormx.RewriteOnConflict(stmt, fence)
+	}
+	return gormx.OnClause(stmt, "ON CONFLICT", fence)
 }
 
 // FencedByKey reports whether the upsert that was sent has failed on any row that it had not found.

@@ -28,6 +28,8 @@ type Lookup struct {
 	perRow bool
 	// picks: the conditions may select other rows each time.
 	picks bool
+	// mayPick: the write could go to the keys that the queries find.
+	mayPick bool
 	// inexact: the statement may read more rows than the queries find.
 	inexact bool
 }
@@ -58,7 +60,9 @@ func (p *Plan) Lookup(e engine.Engine, also ...string) (Lookup, error) {
 	if p.query != nil {
 		keep := l.clausesFor(p.query, p.kind)
 		err := l.add(p.query, p.kind, append(keep, also...)...)
-		l.picks = p.kind != Read && !l.joined && p.model.keysAreNameable() && (picksRows.MatchString(l.where) || readsTable(l.where, p.stmt.Table))
+		l.mayPick = p.kind != Read && !l.joined && p.model.keysAreNameable()
+		text := l.queries[0].With + l.where
+		l.picks = l.mayPick && (picksRows.MatchString(text) || readsTable(text, p.stmt.Table))
 		l.perRow = l.picks
 		return l, err
 	}
@@ -68,6 +72,9 @@ func (p *Plan) Lookup(e engine.Engine, also ...string) (Lookup, error) {
 			q.AddClause(clause.Where{Exprs: []clause.Expression{p.model.match(e, q, "", keyedRows{keyed.fields, rows})}})
 			if err := l.add(q, p.kind, "WHERE"); err != nil {
 				return l, err
+			}
+			if p.wholeRows {
+				l.queries[len(l.queries)-1].selected = "*, "
 			}
 		}
 	}
@@ -120,6 +127,10 @@ func (l *Lookup) add(stmt *gorm.Statement, kind Kind, clauses ...string) error {
 		return q.SQL.String()[start:]
 	}
 	var built query
+	with, writes := commonTables(stmt, kind)
+	if with != nil && !writes {
+		built.With = text(func() { with(q) }) + " "
+	}
 	if clauses[0] == "SELECT" {
 		built.selected, clauses = text(func() { stmt.Clauses["SELECT"].Expression.Build(q) })+", ", clauses[1:]
 	}
@@ -141,6 +152,9 @@ func (l *Lookup) add(stmt *gorm.Statement, kind Kind, clauses ...string) error {
 	l.queries, l.columns = append(l.queries, built), nil
 	for _, f := range l.model.fields {
 		l.columns = append(l.columns, from.column(q, f))
+	}
+	if writes && l.ReadsOtherRows() {
+		return (&Plan{model: l.model, kind: kind}).unsupported("with a WITH clause that writes", "send that write first")
 	}
 	return q.Error
 }
@@ -164,6 +178,15 @@ func (l Lookup) WithoutRowLocks() Lookup {
 	l.queries = slices.Clone(l.queries)
 	for i := range l.queries {
 		l.queries[i].Rest = rowLocking.ReplaceAllString(l.queries[i].Rest, "")
+	}
+	return l
+}
+
+// PickingBySubquery returns the look-up as one that Picks, if it has a subquery and can be. The
+// conditions are then evaluated once, so it does not matter if their result changes.
+func (l Lookup) PickingBySubquery() Lookup {
+	if l.mayPick && selectWord.MatchString(l.where) {
+		l.picks, l.perRow = true, true
 	}
 	return l
 }

@@ -33,6 +33,8 @@ type Model struct {
 	named []int // what the templates use
 
 	unique *uniqueKeys
+	// columns has, for each table that was asked about, a map[string]column by lower-case name.
+	columns *sync.Map
 }
 
 type template struct {
@@ -53,7 +55,7 @@ const noField = -1
 
 // Parse checks templates against their schema.
 func Parse(s *schema.Schema, templates []Template) (*Model, error) {
-	m := &Model{schema: s, unique: &uniqueKeys{tagged: sync.OnceValue(func() [][]*schema.Field { return taggedKeys(s) })}}
+	m := &Model{schema: s, columns: new(sync.Map), unique: &uniqueKeys{tagged: sync.OnceValue(func() [][]*schema.Field { return taggedKeys(s) })}}
 	for _, f := range s.PrimaryFields {
 		m.keys = append(m.keys, m.track(f))
 	}

@@ -34,6 +34,9 @@ type Plan struct {
 	model *Model
 	stmt  *gorm.Statement
 	kind  Kind
+	// catalog is needed only for a write. unlisted says that it does not have the table.
+	catalog  Catalog
+	unlisted bool
 	// provisional: hooks or other callbacks have yet to run and may fill zero fields.
 	provisional bool
 
@@ -48,12 +51,16 @@ type Plan struct {
 	byKey []keyedRows
 	// trusted: Presumed gives the names without a look at the table.
 	trusted bool
-	upsert  bool
-	fenced  bool
+	// keyed: the conditions give the whole primary key.
+	keyed  bool
+	upsert bool
+	fenced bool
 	// uniqueKeys are all those on which an upsert may meet a row, but the primary key.
 	uniqueKeys [][]int
 	// otherKey: the upsert names a key whose fields are not known.
 	otherKey bool
+	// wholeRows has a look-up by key read every column.
+	wholeRows bool
 	// postponed: all names are taken right before the SQL.
 	postponed bool
 
@@ -71,9 +78,9 @@ type keyedRows struct {
 }
 
 // PlanEarly reads a write before its hooks. What it finds is a guess.
-func (m *Model) PlanEarly(stmt *gorm.Statement, kind Kind) (*Plan, error) {
+func (m *Model) PlanEarly(stmt *gorm.Statement, kind Kind, catalog Catalog) (*Plan, error) {
 	mayChange := m.MayChange(stmt, kind)
-	p := &Plan{model: m, stmt: stmt, kind: kind, provisional: mayChange || kind == Create}
+	p := &Plan{model: m, stmt: stmt, kind: kind, catalog: catalog, provisional: mayChange || kind == Create}
 	if !m.HasFields() {
 		return p, nil
 	}
@@ -86,7 +93,7 @@ func (m *Model) PlanEarly(stmt *gorm.Statement, kind Kind) (*Plan, error) {
 			return p, err
 		}
 		// Only another plugin can set the field. With no hook to wait for, one request will do.
-		return &Plan{model: m, stmt: stmt, kind: kind, postponed: true, Incomplete: true}, nil
+		return p.Postponed(), nil
 	case Update:
 		p.planConditions(gormx.PreviewUpdate(stmt))
 		return p, p.planAssignments()
@@ -97,8 +104,8 @@ func (m *Model) PlanEarly(stmt *gorm.Statement, kind Kind) (*Plan, error) {
 }
 
 // Plan reads a create right before its SQL, and any other statement as its WHERE is built.
-func (m *Model) Plan(stmt *gorm.Statement, kind Kind) (*Plan, error) {
-	p := &Plan{model: m, stmt: stmt, kind: kind}
+func (m *Model) Plan(stmt *gorm.Statement, kind Kind, catalog Catalog) (*Plan, error) {
+	p := &Plan{model: m, stmt: stmt, kind: kind, catalog: catalog}
 	if !m.HasFields() {
 		return p, nil
 	}
@@ -128,22 +135,34 @@ func (m *Model) CheckForm(stmt *gorm.Statement, kind Kind) error {
 	return nil
 }
 
-// MayChange reports whether hooks or belongs-to saves run before the statement's SQL.
-func (m *Model) MayChange(stmt *gorm.Statement, kind Kind) bool {
+// HasHooks reports whether hooks run before the statement's SQL.
+func (m *Model) HasHooks(stmt *gorm.Statement, kind Kind) bool {
 	s := m.schema
 	hooked := [...]bool{Create: s.BeforeSave || s.BeforeCreate, Update: s.BeforeSave || s.BeforeUpdate, Delete: s.BeforeDelete}
-	return (hooked[kind] && !stmt.SkipHooks) || (kind != Delete && len(s.Relationships.BelongsTo) > 0)
+	return hooked[kind] && !stmt.SkipHooks
 }
+
+// MayChange reports whether hooks or belongs-to saves run before the statement's SQL.
+func (m *Model) MayChange(stmt *gorm.Statement, kind Kind) bool {
+	return m.HasHooks(stmt, kind) || (kind != Delete && len(m.schema.Relationships.BelongsTo) > 0)
+}
+
+// Kind is that of the statement.
+func (p *Plan) Kind() Kind { return p.kind }
+
+// Keyed reports whether the conditions give the whole primary key, so that a locking read and the write lock alike.
+func (p *Plan) Keyed() bool { return p.keyed }
 
 // NeedsRead reports whether the names depend on what the table holds.
 func (p *Plan) NeedsRead() bool { return (p.query != nil || len(p.byKey) > 0) && !p.trusted }
 
-// Distrust has the rows checked even if their keys alone give the names.
-func (p *Plan) Distrust() { p.trusted = false }
+// Distrust has the rows checked even if their keys alone give the names. With wholeRows no index can
+// answer for the row, as one would on a server that locks only what it reads.
+func (p *Plan) Distrust(wholeRows bool) { p.trusted, p.wholeRows = false, wholeRows }
 
 // Postponed returns a plan with no names, for a statement whose rows cannot be found yet.
 func (p *Plan) Postponed() *Plan {
-	return &Plan{model: p.model, stmt: p.stmt, kind: p.kind, postponed: true}
+	return &Plan{model: p.model, stmt: p.stmt, kind: p.kind, postponed: true, Incomplete: true}
 }
 
 // NamesAreCertain reports whether Presumed gives the names even though the rows are to be read.
@@ -187,6 +206,9 @@ func (p *Plan) Locks(stored []Row) []lock.Lock {
 	}
 	return lock.Normalize(locks)
 }
+
+// NamesAsTheyAre is Locks without what the statement would make of the rows.
+func (p *Plan) NamesAsTheyAre(stored []Row) []lock.Lock { return p.model.Locks(stored) }
 
 // unsupported refuses the statement. how goes on from "a create" or the like.
 func (p *Plan) unsupported(how, instead string) error {

@@ -1,6 +1,7 @@
 package model
 
 import (
+	"context"
 	"database/sql"
 	"errors"
 	"testing"
@@ -12,6 +13,7 @@ import (
 	"gorm.io/gorm/logger"
 	"gorm.io/gorm/utils/tests"
 
+	"github.com/gorm-applock/applock/internal/engine"
 	"github.com/gorm-applock/applock/internal/lock"
 )
 
@@ -24,7 +26,7 @@ func planOf(t *testing.T, template string, kind Kind, write func(*gorm.DB) *gorm
 	read := func(db *gorm.DB) {
 		m, parseErr := Parse(db.Statement.Schema, []Template{{Name: template}})
 		require.NoError(t, parseErr)
-		p, err = m.PlanEarly(db.Statement, kind)
+		p, err = m.PlanEarly(db.Statement, kind, func(func(context.Context, engine.RowReader, engine.Conn) error) error { return nil })
 	}
 	require.NoError(t, errors.Join(
 		db.Callback().Create().Before("*").Register("plan", read),

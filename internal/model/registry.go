@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"reflect"
 	"slices"
+	"strings"
 	"sync"
 
 	"gorm.io/gorm"
@@ -19,6 +20,8 @@ type Registry struct {
 	Declared func(record any) (_ []Template, ok bool)
 
 	known sync.Map // *schema.Schema to func() Declaration
+	// tables has the schema of each known model with templates, by its table.
+	tables sync.Map
 }
 
 // Declaration is what a schema locks.
@@ -40,6 +43,9 @@ func (r *Registry) Of(s *schema.Schema) Declaration {
 	if !ok {
 		known, _ = r.known.LoadOrStore(s, sync.OnceValue(func() Declaration {
 			m, err := r.parse(s)
+			if m != nil {
+				r.tables.Store(s.Table, s)
+			}
 			parents := slices.Concat(s.Relationships.BelongsTo, s.Relationships.Many2Many)
 			return Declaration{m, err, slices.DeleteFunc(parents, func(r *schema.Relationship) bool { return !declares(r.FieldSchema) }), childReferences(s)}
 		}))
@@ -57,13 +63,44 @@ func (r *Registry) OfRecord(db *gorm.DB, record any) (*Model, error) {
 	return d.Model, d.Err
 }
 
-func declares(s *schema.Schema) bool {
-	_, ok := reflect.PointerTo(s.ModelType).MethodByName("AppLocks")
+// OnTable returns the schema of a model with templates that is known to use a table, or nil.
+func (r *Registry) OnTable(table string) *schema.Schema {
+	known, _ := r.tables.Load(table)
+	s, _ := known.(*schema.Schema)
+	return s
+}
+
+func declares(s *schema.Schema) bool { return hasAppLocks(s.ModelType) }
+
+func hasAppLocks(t reflect.Type) bool {
+	_, ok := reflect.PointerTo(t).MethodByName("AppLocks")
 	return ok
+}
+
+// embeddedDeclarers names the types with AppLocks that t embeds, at any depth.
+func embeddedDeclarers(t reflect.Type, outer ...reflect.Type) (names []string) {
+	for i := range t.NumField() {
+		inner := t.Field(i).Type
+		if inner.Kind() == reflect.Pointer {
+			inner = inner.Elem()
+		}
+		switch {
+		case !t.Field(i).Anonymous || slices.Contains(outer, inner):
+		case hasAppLocks(inner):
+			names = append(names, inner.Name())
+		case inner.Kind() == reflect.Struct:
+			names = append(names, embeddedDeclarers(inner, append(outer, t)...)...)
+		}
+	}
+	return names
 }
 
 func (r *Registry) parse(s *schema.Schema) (*Model, error) {
 	if !declares(s) {
+		if names := embeddedDeclarers(s.ModelType); len(names) > 0 {
+			return nil, fmt.Errorf("%w: model %s embeds %s, whose AppLocks Go does not promote; give it an AppLocks of its own",
+				lock.ErrInvalid, s.Name, strings.Join(names, " and "))
+		}
 		return nil, nil
 	}
 	zero := reflect.New(s.ModelType)

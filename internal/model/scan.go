@@ -35,11 +35,14 @@ var ErrTooManyKeys = errors.New("too many keys")
 
 var errReadAgain = errors.New("the query must be sent again")
 
+// maxMoved is how often a read is sent again because data moved under it.
+const maxMoved = 3
+
 // Run reads the rows. It stops with ErrTooManyLocks as soon as they have too many names.
 func (l Lookup) Run(ctx context.Context, c engine.Conn, purpose engine.Purpose, limit Limit) (Found, error) {
 	// As a rule each result has a name of its own, so this many are enough to refuse.
 	results := min(limit.Names, math.MaxInt32) + 1
-	for {
+	for moved := 0; ; {
 		s := scanner{Lookup: l, limit: limit, seen: map[string]bool{}}
 		var err error
 		for i := 0; i < len(l.queries) && err == nil; i++ {
@@ -47,6 +50,8 @@ func (l Lookup) Run(ctx context.Context, c engine.Conn, purpose engine.Purpose, 
 		}
 		if err == nil && s.grouped && results > 0 && s.results == results {
 			results = 0
+		} else if err != nil && l.engine.Classify(err) == engine.Moved && moved < maxMoved {
+			moved++
 		} else if !errors.Is(err, errReadAgain) {
 			return s.Found, err
 		}

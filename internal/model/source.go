@@ -2,6 +2,7 @@ package model
 
 import (
 	"cmp"
+	"maps"
 	"regexp"
 	"slices"
 	"strings"
@@ -22,8 +23,8 @@ type source struct {
 	name string
 }
 
-// builtClauses names the clauses that make up the SQL of q. A soft delete is built as an update.
-func builtClauses(q *gorm.Statement, kind Kind) []string {
+// BuiltClauses names the clauses that make up the SQL of q. A soft delete is built as an update.
+func BuiltClauses(q *gorm.Statement, kind Kind) []string {
 	if _, update := q.Clauses["UPDATE"]; update && kind == Delete {
 		return q.DB.Callback().Update().Clauses
 	}
@@ -31,10 +32,36 @@ func builtClauses(q *gorm.Statement, kind Kind) []string {
 }
 
 func builtClause(q *gorm.Statement, kind Kind, name string) clause.Expression {
-	if !slices.Contains(builtClauses(q, kind), name) {
+	if !slices.Contains(BuiltClauses(q, kind), name) {
 		return nil
 	}
 	return q.Clauses[name].Expression
+}
+
+var (
+	startsWithWith = regexp.MustCompile(`(?is)^(?:\s|/\*.*?\*/)*with\b`)
+	nestedWrite    = regexp.MustCompile(`(?i)\(\s*(?:insert|update|delete|merge)\b|\)\s*(?:insert|update|delete|merge)\b`)
+)
+
+// commonTables returns what builds a write's WITH clause, if it has one, and whether that writes too.
+// GORM has no such clause: plugins add one to those that are built, or put it before the verb.
+func commonTables(stmt *gorm.Statement, kind Kind) (build func(*gorm.Statement), writes bool) {
+	names := BuiltClauses(stmt, kind)
+	verb := slices.IndexFunc(names, func(name string) bool { return name == "UPDATE" || name == "DELETE" })
+	if verb < 0 || (verb == 0 && stmt.Clauses[names[0]].BeforeExpression == nil) {
+		return nil, false
+	}
+	build = func(q *gorm.Statement) {
+		q.Build(names[:verb]...)
+		sequence{stmt.Clauses[names[verb]].BeforeExpression}.Build(q)
+	}
+	q := gormx.Scratch(stmt)
+	maps.Copy(q.Clauses, stmt.Clauses)
+	build(q)
+	if !startsWithWith.MatchString(q.SQL.String()) {
+		return nil, false
+	}
+	return build, nestedWrite.MatchString(q.SQL.String())
 }
 
 func sourceOf(q *gorm.Statement, kind Kind) source {

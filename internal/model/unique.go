@@ -5,7 +5,6 @@ import (
 	"database/sql"
 	"maps"
 	"slices"
-	"strings"
 	"sync/atomic"
 
 	"gorm.io/gorm"
@@ -83,12 +82,11 @@ func (m *Model) HasOtherUniqueKey() bool {
 }
 
 // LearnUniqueKeys reads them from the server, as a migration may have made some that no tag declares.
-func (m *Model) LearnUniqueKeys(ctx context.Context, e engine.UpsertFencer, c engine.Conn, stmt *gorm.Statement) error {
-	table := stmt.Table
-	if strings.HasSuffix(m.schema.Table, "."+table) {
-		table = m.schema.Table
+func (m *Model) LearnUniqueKeys(ctx context.Context, e engine.RowReader, c engine.Conn, stmt *gorm.Statement) error {
+	query, args := e.Upserts().UniqueKeys(m.tableOf(stmt))
+	if query == "" {
+		return nil
 	}
-	query, args := e.UniqueKeys(table)
 	byIndex := map[string][]*schema.Field{}
 	err := c.Query(ctx, query, args, func(rows *sql.Rows) error {
 		var index, column string

@@ -17,7 +17,13 @@ var errServerSilent = errors.New("applock: the server did not answer in time, so
 
 // Acquire takes the attempt's locks in a transaction that is already open.
 func (t *Transaction) Acquire(a *acquire.Attempt) (acquire.Result, error) {
+	return t.acquire(a, func(a *acquire.Attempt) (engine.Answer, error) { return t.sendJoined(a, nil) })
+}
+
+// acquire has sendAll ask for the locks, unless the attempt picks among them.
+func (t *Transaction) acquire(a *acquire.Attempt, sendAll func(*acquire.Attempt) (engine.Answer, error)) (acquire.Result, error) {
 	a = a.By(t.Holder)
+	t.foretellOwn(a)
 	total, orderErr := t.Assess(a)
 	if err := cmp.Or(t.Verify(), a.CheckCount(total)); err != nil {
 		return acquire.Result{}, err
@@ -30,7 +36,7 @@ func (t *Transaction) Acquire(a *acquire.Attempt) (acquire.Result, error) {
 	}
 	return t.observed(a, func() (engine.Answer, error) {
 		if !a.Picks() {
-			return t.sendJoined(a, nil)
+			return sendAll(a)
 		}
 		return t.Pick(a, func(candidates []lock.Lock) (engine.Answer, error) { return t.sendJoined(a, candidates) })
 	})

@@ -26,9 +26,9 @@ type Transaction struct {
 	*txstate.Record
 	// Writes counts GORM's writes, so that a statement can tell whether its hooks made any.
 	Writes atomic.Int64
-	// Generated are the names made from keys that the database generated here, and Reported
-	// those that models under ReportOnly would have taken.
-	Generated, Reported lock.NameSet
+	// Generated are the names made from keys that the database generated here.
+	Generated lock.NameSet
+	forecast  forecast
 
 	// first is the attempt that began or joined the transaction.
 	first *acquire.Attempt

@@ -2,6 +2,8 @@ package write
 
 import (
 	"fmt"
+	"maps"
+	"reflect"
 
 	"gorm.io/gorm"
 	"gorm.io/gorm/clause"
@@ -13,65 +15,81 @@ import (
 	"github.com/gorm-applock/applock/internal/txn"
 )
 
-// restriction is the plugin's condition in an update or delete. It notes where its parameters
-// went, so that the same SQL can be sent again with others.
+// conditional sends an update or delete. It plans as GORM builds the WHERE, and so sees what is sent.
+type conditional struct {
+	*statement
+	next gormx.Callback
+	// clauses are those from which GORM built the first try. It cannot be asked for them again, as it
+	// has changed the records meanwhile.
+	clauses map[string]clause.Clause
+	// records is a copy of the destination, if the write returns rows into it.
+	records reflect.Value
+}
+
+// restriction is the plugin's condition in an update or delete.
 type restriction struct {
 	clause.Expression
-	built      bool
-	first, end int
+	built bool
 }
 
 func (r *restriction) Build(builder clause.Builder) {
-	stmt := builder.(*gorm.Statement)
-	r.built, r.first = true, len(stmt.Vars)
+	r.built = true
 	r.Expression.Build(builder)
-	r.end = len(stmt.Vars)
 }
 
 var errRowMoved = fmt.Errorf("%w: the rows that the statement matches changed as it ran, so it would have missed some; try again", lock.ErrStaleSnapshot)
 
-// sendConditional runs an update or delete. It plans as GORM builds the WHERE, and so sees what is sent.
-func (s *statement) sendConditional(db *gorm.DB, next gormx.Callback) {
+func (c *conditional) try(db *gorm.DB) (unharmed bool) {
 	var r *restriction
 	planned := false
-	undo := gormx.OnWhere(s.stmt, s.stmt.AllowGlobalUpdate, func(where clause.Clause) clause.Clause {
-		planned = true
-		if db.Error != nil {
-			return where
-		}
-		var err error
-		r, where, err = s.restrict(db, where)
-		s.fail(db, err)
-		return where
-	})
 	func() {
-		defer undo()
-		next(db)
+		defer gormx.OnWhere(c.stmt, c.stmt.AllowGlobalUpdate, func(where clause.Clause) clause.Clause {
+			planned = true
+			if db.Error != nil {
+				return where
+			}
+			var err error
+			r, where, err = c.restrict(db, where)
+			c.fail(db, err)
+			return where
+		})()
+		if c.clauses != nil {
+			c.buildAgain()
+		}
+		c.next(db) // which builds nothing if the SQL is there
 	}()
 	switch {
-	case db.Error != nil || s.stmt.SQL.Len() == 0:
+	case db.Error != nil || c.stmt.SQL.Len() == 0:
 	case !planned || (r != nil && !r.built):
-		s.abort(db, fmt.Errorf("%w: another plugin has built the %s of %s without its WHERE clause, so its rows could not be locked", lock.ErrUnsupported, s.kind, s.stmt.Schema.Name))
-	case r != nil && !s.rows.checked.Picks():
-		s.requireComplete(db, next, r)
+		err := fmt.Errorf("%w: another plugin has built the %s of %s without its WHERE clause, so its rows could not be locked", lock.ErrUnsupported, c.kind, c.stmt.Schema.Name)
+		c.fail(db, err)
+		c.abort(err)
+	case r != nil && !c.rows.checked.Picks():
+		unharmed, err := c.rows.requireComplete(db.RowsAffected)
+		_ = db.AddError(err)
+		return unharmed
 	}
+	return false
 }
 
 // restrict locks the rows of the statement, and returns a WHERE that keeps it to them.
-func (s *statement) restrict(db *gorm.DB, where clause.Clause) (*restriction, clause.Clause, error) {
-	if gormx.LacksConditions(s.stmt) {
+func (c *conditional) restrict(db *gorm.DB, where clause.Clause) (*restriction, clause.Clause, error) {
+	if gormx.LacksConditions(c.stmt) {
 		return nil, where, gorm.ErrMissingWhereClause
 	}
-	plan, err := s.model.Plan(s.stmt, s.kind)
-	if err == nil {
-		err = s.confirm(db, plan)
-	}
-	if err != nil || !plan.NeedsRead() {
+	plan, err := c.model.Plan(c.stmt, c.kind, c.locker.catalog(db))
+	if err != nil {
 		return nil, where, err
 	}
-	l := s.rows
+	if c.clauses == nil && (plan.NeedsRead() || c.canBeginAgain) {
+		c.remember()
+	}
+	if err := c.confirm(db, plan); err != nil || !plan.NeedsRead() {
+		return nil, where, err
+	}
+	l := c.rows
 	if l.checked.Picks() {
-		r := &restriction{Expression: l.checked.Keys(s.stmt, l.stored.Rows)}
+		r := &restriction{Expression: l.checked.Keys(c.stmt, l.stored.Rows)}
 		where.Expression = nil
 		return r, model.Narrow(where, r, false), nil
 	}
@@ -82,56 +100,70 @@ func (s *statement) restrict(db *gorm.DB, where clause.Clause) (*restriction, cl
 	return r, model.Narrow(where, r, l.checked.NeedsBrackets()), nil
 }
 
-// requireComplete makes sure that the restriction has kept the write off no row that matched at the
-// check. A writer without locks can have moved one, or the result of a subquery can have changed.
-// If nothing was written, the write follows the rows; otherwise it must not commit.
-func (s *statement) requireComplete(db *gorm.DB, next gormx.Callback, r *restriction) {
-	l := s.rows
-	for tries := 0; db.Error == nil && (!l.pinned || l.checked.ReadsOtherRows()) && l.Engine.MayHaveSkipped(db.RowsAffected, l.stored.Count); tries++ {
-		before, wrote := l.stored.Rows, db.RowsAffected > 0
-		purpose := engine.Verify
-		if l.pinned {
-			purpose = engine.ForUpdate
-		}
-		if err := l.read(purpose); err != nil {
-			_ = db.AddError(err)
-			return
-		}
-		if wrote {
-			// The rows that it wrote may have new names, which are held too.
-			if len(lock.Missing(l.withOptions(s.model.Locks(l.stored.Rows)), l.held)) > 0 {
-				s.abort(db, errRowMoved)
-			}
-			return
-		}
-		if !l.checked.HasOthers(l.stored.Rows, before) {
-			return
-		} else if l.plan.MovesRows() && len(l.missing()) == 0 { // perhaps it wrote them, and a trigger or NOCOUNT hid that
-			s.abort(db, errRowMoved)
-			return
-		}
-		l.resume(s.spent)
-		if _, err := l.add(true); err != nil {
-			s.fail(db, err)
-			return
-		}
-		again := gormx.Scratch(s.stmt)
-		l.checked.Among(l.stored.Rows).Build(again)
-		if len(again.Vars) != r.end-r.first || tries == minRestarts {
-			_ = db.AddError(errRowMoved)
-			return
-		}
-		copy(s.stmt.Vars[r.first:], again.Vars)
-		next(db) // which builds nothing, as the SQL is there
+func (c *conditional) remember() {
+	c.clauses = maps.Clone(c.stmt.Clauses)
+	if _, returns := c.clauses["RETURNING"]; returns && c.stmt.ReflectValue.CanSet() {
+		c.records = reflect.New(c.stmt.ReflectValue.Type()).Elem()
+		c.records.Set(c.stmt.ReflectValue)
 	}
 }
 
-// abort fails a write that has been sent, and keeps a caller's transaction from committing it.
-func (s *statement) abort(db *gorm.DB, err error) {
-	s.fail(db, err)
-	if t := txn.On(s.stmt.ConnPool); t != nil {
-		t.Abort(err)
-	} else if tx, ok := s.stmt.ConnPool.(gorm.TxCommitter); ok {
+func (c *conditional) buildAgain() {
+	defer func(own map[string]clause.Clause) { c.stmt.Clauses = own }(c.stmt.Clauses)
+	c.stmt.Clauses = c.clauses
+	c.stmt.Build(model.BuiltClauses(c.stmt, c.kind)...)
+}
+
+func (c *conditional) reset(*gorm.DB, error) error {
+	if c.records.IsValid() {
+		c.stmt.ReflectValue.Set(c.records)
+	}
+	return nil
+}
+
+func (c *conditional) giveUp(db *gorm.DB, unharmed bool) {
+	if !unharmed {
+		c.abort(db.Error)
+	}
+}
+
+// abort keeps a caller's transaction from committing a write that has been sent.
+func (c *conditional) abort(cause error) {
+	if t := txn.On(c.stmt.ConnPool); t != nil {
+		t.Abort(cause)
+	} else if tx, ok := c.stmt.ConnPool.(gorm.TxCommitter); ok {
 		_ = tx.Rollback()
 	}
+}
+
+// requireComplete returns errRowMoved if the restriction has kept a write off a row that matched at the
+// check. A writer without locks can have moved one, or the result of a subquery can have changed.
+// unharmed says that nothing was written.
+func (l *rowLocks) requireComplete(affected int64) (unharmed bool, _ error) {
+	suspect := affected != l.stored.Count
+	if l.pinned {
+		suspect = l.checked.ReadsOtherRows() && l.Engine.MayHaveSkipped(affected, l.stored.Count)
+	}
+	if !suspect {
+		return false, nil
+	}
+	before, purpose := l.stored.Rows, engine.Verify
+	if l.pinned || (l.Traits.FirstReadFixesSnapshot && !l.untouched) {
+		purpose = engine.ForUpdate
+	}
+	l.untouched = false
+	if err := l.read(purpose); err != nil {
+		return false, err
+	}
+	if affected > 0 {
+		// The rows that it wrote may have new names, which are held too.
+		if len(lock.Missing(l.withOptions(l.plan.NamesAsTheyAre(l.stored.Rows)), l.held)) == 0 {
+			return false, nil
+		}
+		return false, errRowMoved
+	} else if !l.checked.HasOthers(l.stored.Rows, before) {
+		return false, nil
+	}
+	mayHaveWritten := l.plan.MovesRows() && len(l.missing()) == 0 // a trigger or NOCOUNT can hide that
+	return !mayHaveWritten, errRowMoved
 }

@@ -29,11 +29,11 @@ func (l *Locker) noteGenerated(db *gorm.DB, d model.Declaration, keys model.NewK
 	_, onConflict := db.Statement.Clauses["ON CONFLICT"]
 	onlyInserted := true
 	switch e := a.Engine.Upserts(); {
-	case !onConflict || e == nil || (plan != nil && plan.FencedByKey(keys)): // a MERGE goes by the primary key
+	case !onConflict || e.IsMerge() || (plan != nil && plan.FencedByKey(keys)):
 	case !e.MeetsAnyUniqueKey():
 		onlyInserted = !model.IsUpsert(db.Statement) || keys.AreTheTarget()
 	default:
-		onlyInserted = d.Model != nil && hasNoOtherUniqueKey(a, e, d.Model, db.Statement)
+		onlyInserted = d.Model != nil && hasNoOtherUniqueKey(a, d.Model, db.Statement)
 	}
 	if onlyInserted {
 		t.Generated.Add(names)
@@ -41,8 +41,8 @@ func (l *Locker) noteGenerated(db *gorm.DB, d model.Declaration, keys model.NewK
 }
 
 // hasNoOtherUniqueKey asks on a spare connection, as a read of the catalog could start the transaction's snapshot.
-func hasNoOtherUniqueKey(a *acquire.Attempt, e engine.UpsertFencer, m *model.Model, stmt *gorm.Statement) bool {
-	learn := func(ctx context.Context, c engine.Conn) error { return m.LearnUniqueKeys(ctx, e, c, stmt) }
+func hasNoOtherUniqueKey(a *acquire.Attempt, m *model.Model, stmt *gorm.Statement) bool {
+	learn := func(ctx context.Context, c engine.Conn) error { return m.LearnUniqueKeys(ctx, a.Engine, c, stmt) }
 	return !m.HasOtherUniqueKey() && onSpareConnection(a, learn) && !m.HasOtherUniqueKey()
 }
 

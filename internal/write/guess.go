@@ -7,11 +7,14 @@ import (
 	"errors"
 	"time"
 
+	"gorm.io/gorm"
+
 	"github.com/gorm-applock/applock/internal/acquire"
 	"github.com/gorm-applock/applock/internal/engine"
 	"github.com/gorm-applock/applock/internal/gormx"
 	"github.com/gorm-applock/applock/internal/lock"
 	"github.com/gorm-applock/applock/internal/model"
+	"github.com/gorm-applock/applock/internal/txn"
 )
 
 // These bound a guess on a second connection. It can queue behind DDL that waits for the
@@ -24,7 +27,7 @@ const (
 // guess finds the rows that the plan probably touches. It may be wrong, but must not keep the
 // transaction from reading what the previous holder commits.
 func (l *rowLocks) guess() error {
-	l.stored = (model.Found{Rows: l.plan.Presumed})
+	l.stored = model.Found{Rows: l.plan.Presumed}
 	if !l.plan.NeedsRead() || l.canSkipLookup() {
 		return nil
 	}
@@ -79,9 +82,7 @@ func (l *rowLocks) peek(lookup model.Lookup) (found model.Found, err error) {
 	case l.t != nil && l.Traits.FirstReadFixesSnapshot:
 		ranApart := onSpareConnection(l.Attempt, run)
 		if !ranApart {
-			// The rollback drops the snapshot too, but only if the transaction has touched no table yet.
-			l.t.NoteUndoneRead()
-			err = l.inSavepoint(true, run)
+			err = l.readAndUndo(run)
 		}
 	case l.t != nil:
 		_ = run(l.Ctx, l.t.Conn(l.Attempt))
@@ -129,6 +130,15 @@ func onSpareConnection(a *acquire.Attempt, run func(context.Context, engine.Conn
 	return run(ctx, a.On(conn)) == nil
 }
 
+// readAndUndo rolls a plain read back. That drops its snapshot, but only if the transaction has used no table yet.
+func (l *rowLocks) readAndUndo(run func(context.Context, engine.Conn) error) error {
+	if l.Traits.LocksAreRows {
+		l.t.NoteRead()
+	}
+	l.t.NoteUndoneRead()
+	return l.inSavepoint(true, run)
+}
+
 // inSavepoint keeps a failure of run, or with undo all that it did, from the transaction. No other
 // goroutine's statement gets in between, as that would be undone too.
 func (l *rowLocks) inSavepoint(undo bool, run func(context.Context, engine.Conn) error) error {
@@ -150,4 +160,43 @@ func (l *rowLocks) inSavepoint(undo bool, run func(context.Context, engine.Conn)
 		}
 		return errors.Join(err, cmp.Or(undoErr, send(statements.Release)))
 	})
+}
+
+// catalog reads about the table of db's statement, in its transaction if it has one, as that may
+// have its own search path and temporary tables.
+func (l *Locker) catalog(db *gorm.DB) model.Catalog {
+	return func(read func(context.Context, engine.RowReader, engine.Conn) error) error {
+		a, err := l.attemptFor(db, nil)
+		if err != nil {
+			return err
+		}
+		run := func(ctx context.Context, c engine.Conn) error { return read(ctx, a.Engine, c) }
+		if a.Joined == nil {
+			return run(a.Ctx, a.On(a.Source))
+		} else if a.Traits.FirstReadFixesSnapshot && onSpareConnection(a, run) {
+			return nil
+		}
+		t, err := txn.Join(a)
+		if err == nil {
+			err = takeOneLock(a, t)
+		}
+		if err != nil {
+			return err
+		}
+		t.NoteRead()
+		return run(a.Ctx, t.Conn(a))
+	}
+}
+
+// takeOneLock comes before a read that a write will follow, if the engine has one lock for all names.
+// After the read, the write could not wait for it.
+func takeOneLock(a *acquire.Attempt, t *txn.Transaction) error {
+	if !a.Traits.OneLock {
+		return nil
+	}
+	answer, err := a.Engine.Acquire(a.Ctx, t.Conn(a), engine.Request{Wait: a.ServerWait(), Joined: true})
+	if err == nil && !answer.Granted() {
+		return a.Refusal(acquire.StageServer, answer)
+	}
+	return err
 }

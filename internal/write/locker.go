@@ -4,11 +4,14 @@ package write
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"reflect"
 	"slices"
+	"sync"
 
 	"gorm.io/gorm"
+	"gorm.io/gorm/logger"
 	"gorm.io/gorm/schema"
 
 	"github.com/gorm-applock/applock/internal/acquire"
@@ -26,6 +29,10 @@ type Locker struct {
 	// ReportOnly has the types of the models that only report their names. ReportAll stands for all.
 	ReportOnly []reflect.Type
 	ReportAll  bool
+
+	// narrowed is true for a *model.Model whose writes get conditions from another plugin's callback
+	// that does not use their transaction.
+	narrowed sync.Map
 }
 
 // NewAttempt starts a request on db, which request makes from the options that apply there.
@@ -78,6 +85,7 @@ func (l *Locker) RequireOpen(db *gorm.DB, kind model.Kind) error {
 	return nil
 }
 
+// probeKey is the key of a func(*gorm.DB) that a dry run calls in place of sending its SQL.
 type probeKey struct{}
 
 // CheckCallbacks makes a dry run of the callbacks that send a model's writes, which must reach Send.
@@ -94,7 +102,7 @@ func CheckCallbacks(db *gorm.DB, record any) error {
 		}
 		dry, zero := gormx.Scratch(stmt), reflect.New(stmt.Schema.ModelType)
 		dry.Model, dry.Dest, dry.ReflectValue = zero.Interface(), zero.Interface(), zero.Elem()
-		dry.Context = context.WithValue(dry.Context, probeKey{}, &reached)
+		dry.Context = context.WithValue(dry.Context, probeKey{}, func(*gorm.DB) { reached = true })
 		if send := c.get(c.name); send != nil {
 			send(dry.DB)
 		}
@@ -102,5 +110,27 @@ func CheckCallbacks(db *gorm.DB, record any) error {
 			return fmt.Errorf("%w: %s", errCallbacksChanged, c.name)
 		}
 	}
-	return nil
+	return checkPool(db, record)
+}
+
+var (
+	errPoolSwapped = fmt.Errorf("%w: another plugin gives each statement a pool that has Commit and Rollback, as sharding plugins do, "+
+		"so a write cannot tell whether it is in a transaction; lock with WithAppLock, and declare no AppLocks", lock.ErrUnsupported)
+	errProbed = errors.New("applock: a dry run of Check")
+)
+
+// checkPool makes a dry run of a delete, up to its SQL, to see the pool that other plugins give it.
+func checkPool(db *gorm.DB, record any) (err error) {
+	if gormx.InTransaction(db) {
+		return nil
+	}
+	defer func() { _ = recover() }() // a callback may count on a value that only a request's context has
+	ctx := context.WithValue(db.Statement.Context, probeKey{}, func(db *gorm.DB) {
+		if gormx.InTransaction(db) {
+			err = errPoolSwapped
+		}
+		_ = db.AddError(errProbed) // so that later callbacks do nothing
+	})
+	db.Session(&gorm.Session{NewDB: true, DryRun: true, SkipHooks: true, SkipDefaultTransaction: true, Context: ctx, Logger: logger.Discard}).Delete(record)
+	return err
 }

@@ -47,6 +47,7 @@ func (l *Locker) lockScopes(db *gorm.DB) error {
 func (l *Locker) Read(next gormx.Callback) gormx.Callback {
 	return func(db *gorm.DB) {
 		stmt := db.Statement
+		defer l.follow(db, model.Read)
 		locking, ok := stmt.Clauses["FOR"].Expression.(clause.Locking)
 		if !ok || db.DryRun || db.Error != nil || !gormx.InTransaction(db) || !locksModelsRows(stmt, locking) {
 			next(db)
@@ -82,7 +83,7 @@ func (l *Locker) lockRows(db *gorm.DB, m *model.Model, locking clause.Locking, w
 		return where, err
 	}
 	rows := &rowLocks{Attempt: a, statement: true}
-	if rows.plan, err = m.Plan(db.Statement, model.Read); err != nil {
+	if rows.plan, err = m.Plan(db.Statement, model.Read, nil); err != nil {
 		return where, err
 	}
 	how := strings.ToUpper(locking.Strength + " " + locking.Options)

@@ -48,7 +48,7 @@ func reloadLocks(a *acquire.Attempt, plan *model.Plan, mode lock.Mode) *rowLocks
 	rows := &rowLocks{named: a.Locks, plan: plan, exclusiveAs: mode}
 	if a.Joined != nil && !a.Traits.OneLock {
 		// A locking read shows whether the transaction's snapshot is stale.
-		plan.Distrust()
+		plan.Distrust(a.Traits.VerifyLocksRows)
 		rows.alwaysPin = true
 	}
 	return rows

@@ -4,6 +4,8 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
+	"regexp"
 
 	"gorm.io/gorm"
 	"gorm.io/gorm/clause"
@@ -27,9 +29,15 @@ func (l *Locker) report(db *gorm.DB, kind model.Kind, d model.Declaration, next 
 	}
 	rows := &rowLocks{Attempt: a, statement: true}
 	var names []lock.Lock
+	var orderErr error
 	look := func() {
-		if rows.plan, err = d.Model.Plan(stmt, kind); err == nil {
-			names, err = rows.predict(gormx.InDefaultTransaction(db))
+		if rows.plan, err = d.Model.Plan(stmt, kind, l.catalog(db)); err == nil {
+			names, err = rows.predict()
+		}
+		if err == nil && rows.t != nil {
+			var total int
+			total, orderErr = rows.t.Foretell(names)
+			err = rows.refusalInTransaction(names, total, gormx.InDefaultTransaction(db))
 		}
 	}
 	if err = cmp.Or(err, d.Err); err == nil {
@@ -48,13 +56,19 @@ func (l *Locker) report(db *gorm.DB, kind model.Kind, d model.Declaration, next 
 		})()
 	}
 	next(db)
+	if err == nil && rows.t != nil && !rows.plan.Guards(rows.stored.Rows) {
+		rows.t.NoteUnguardedRows()
+	}
+	if orderErr != nil {
+		a.EmitFor(acquire.Event{Kind: acquire.EventOrder, Locks: names, Err: orderErr})
+	}
 	a.EmitFor(acquire.Event{Kind: acquire.EventReport, Locks: names, Err: err})
 	return err != nil || rows.stored.Count > 0
 }
 
 // predict returns the names of the plan, and the refusal that they would meet. It changes nothing
-// for the transaction. wouldBegin says that under locks the plugin would have begun that itself.
-func (l *rowLocks) predict(wouldBegin bool) (_ []lock.Lock, err error) {
+// for the transaction.
+func (l *rowLocks) predict() (_ []lock.Lock, err error) {
 	var joinErr error
 	l.stored.Rows = l.plan.Presumed
 	if l.Joined != nil {
@@ -69,17 +83,45 @@ func (l *rowLocks) predict(wouldBegin bool) (_ []lock.Lock, err error) {
 		}
 	}
 	names := l.names()
-	if _, err := l.With(names); err != nil || l.t == nil {
-		return names, err
-	}
+	_, err = l.With(names)
+	return names, err
+}
+
+// refusalInTransaction is the refusal that names would meet in a transaction that then has so many.
+// wouldBegin says that under locks the plugin would have begun that itself.
+func (l *rowLocks) refusalInTransaction(names []lock.Lock, total int, wouldBegin bool) error {
 	added, _, _ := l.t.Compare(names)
-	if err := l.CheckCount(l.t.Reported.Add(added) + len(l.t.Keys())); err != nil {
-		return names, err
+	if err := l.CheckCount(total); err != nil || len(added) == 0 || wouldBegin || l.AllowStale {
+		return err
 	}
-	if len(added) > 0 && !wouldBegin && !l.AllowStale {
-		return names, l.Engine.CheckLevel(l.Ctx, l.t.Conn(l.Attempt))
+	return l.Engine.CheckLevel(l.Ctx, l.t.Conn(l.Attempt))
+}
+
+// locksRows matches SQL that keeps row locks, as a write or a locking read does.
+var locksRows = regexp.MustCompile(`(?i)\b(insert|update|delete|merge|replace|call|exec|execute|for\s+share|lock\s+in|updlock|xlock)\b`)
+
+// follow sees a statement that has run and has no model locks, while some model only reports. The rows that
+// it has locked can be part of a deadlock, and may be those of a model that does have locks.
+func (l *Locker) follow(db *gorm.DB, kind model.Kind) {
+	stmt := db.Statement
+	if (!l.ReportAll && len(l.ReportOnly) == 0) || db.Error != nil || db.DryRun || len(scopesOf(stmt)) > 0 ||
+		!locksRows.MatchString(stmt.SQL.String()) || l.declarationFor(stmt, kind).Model != nil {
+		return
 	}
-	return names, nil
+	a, err := l.attemptFor(db, nil)
+	if err != nil || len(a.Observers) == 0 {
+		return
+	}
+	if owner := l.Models.OnTable(stmt.Table); owner != nil && l.reportsOnly(owner) && kind != model.Read && stmt.Context.Value(SkipKey{}) == nil {
+		a.EmitFor(acquire.Event{Kind: acquire.EventReport, Err: fmt.Errorf("%w: it goes to table %s, but not through %s; write through that model, "+
+			"or declare the same AppLocks", lock.ErrBypass, stmt.Table, owner.Name)})
+	}
+	if a.Joined == nil {
+		return
+	}
+	if t, err := txn.Join(a); err == nil {
+		t.NoteUnguardedRows()
+	}
 }
 
 var errNoSpareConnection = errors.New("applock: the pool had no spare connection to look the rows up")
@@ -104,14 +146,8 @@ func (l *rowLocks) lookUnnoticed() (found model.Found, err error) {
 		}
 		return found, err
 	}
-	if l.Traits.OneLock {
-		// After a read, the write could not wait for the write lock that it is about to take.
-		answer, err := l.Engine.Acquire(l.Ctx, l.t.Conn(l.Attempt), engine.Request{Wait: l.ServerWait(), Joined: true})
-		if err != nil {
-			return found, err
-		} else if !answer.Granted() {
-			return found, l.Refusal(acquire.StageServer, answer)
-		}
+	if err := takeOneLock(l.Attempt, l.t); err != nil {
+		return found, err
 	}
 	err = l.inSavepoint(false, run)
 	return found, err

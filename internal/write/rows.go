@@ -1,7 +1,6 @@
 package write
 
 import (
-	"errors"
 	"slices"
 	"time"
 
@@ -13,7 +12,7 @@ import (
 )
 
 // rowLocks takes the names of the rows that a plan touches. Which rows those are is sure
-// only under the locks, so it guesses (guess.go), locks, and checks.
+// only under the locks, so it guesses (guess.go), locks, and checks (check.go).
 type rowLocks struct {
 	// Attempt is the current request, which is replaced as names are added.
 	*acquire.Attempt
@@ -28,8 +27,12 @@ type rowLocks struct {
 	statement bool
 	// early: the plan is from before the hooks, and another will follow.
 	early bool
+	// repeatable: the write can be rolled back and sent again, so the check need not rule out every miss.
+	repeatable bool
 
 	t *txn.Transaction
+	// untouched says that t has read and written none of the caller's tables yet.
+	untouched bool
 	// stored are the rows: guessed at first, then as checked.
 	stored model.Found
 	held   []lock.Lock
@@ -64,10 +67,10 @@ func (l *rowLocks) enter(a *acquire.Attempt) (entered txn.Entered, err error) {
 		if err := l.ask(slices.Concat(l.named, l.names(), l.held)); err != nil {
 			return entered, err
 		}
-		if entered, err = txn.Enter(l.Attempt); err != nil {
+		if entered, err = l.take(); err != nil {
 			return entered, err
 		}
-		l.t, l.held = entered.Transaction, l.Locks
+		l.t, l.held, l.untouched = entered.Transaction, l.Locks, entered.Untouched()
 		if covered, err := l.settle(); covered || err != nil {
 			return entered, err
 		}
@@ -75,6 +78,16 @@ func (l *rowLocks) enter(a *acquire.Attempt) (entered txn.Entered, err error) {
 			return entered, l.Refusal(acquire.StageServer, engine.Answer{Code: engine.TimedOut})
 		}
 	}
+}
+
+// take sends the current request. A locking read locks its rows in an order of its own, which the order
+// of the names must not overrule.
+func (l *rowLocks) take() (txn.Entered, error) {
+	if l.statement && l.plan.Kind() == model.Read {
+		result, err := l.t.AcquireTogether(l.Attempt)
+		return txn.Entered{Transaction: l.t, Result: result}, err
+	}
+	return txn.Enter(l.Attempt)
 }
 
 // ask makes locks the current request.
@@ -129,73 +142,20 @@ func (l *rowLocks) confirm(plan *model.Plan, mayWait bool) (covered bool, err er
 // cover checks and adds names until none is missing. Unless it may wait, it stops at one that is not free.
 func (l *rowLocks) cover(mayWait bool) (covered bool, err error) {
 	for rounds := 0; ; rounds++ {
-		if err := l.check(rounds >= minRestarts); err != nil || len(l.missing()) == 0 {
+		if err := l.check(rounds > minRestarts); err != nil || len(l.missing()) == 0 {
 			return err == nil, err
+		}
+		if !mayWait && l.Traits.FirstReadFixesSnapshot && !l.untouched && !l.pinned {
+			return false, nil // the check has left a snapshot, which would be older than the new names
 		}
 		if covered, err := l.add(mayWait); !covered || err != nil || l.pinned {
 			return covered, err
 		}
-	}
-}
-
-// pinsWhenOpen reports whether only a locking read is current in a transaction that may have read before.
-func (l *rowLocks) pinsWhenOpen() bool {
-	return l.Traits.VerifyLocksRows || l.Traits.FirstReadFixesSnapshot
-}
-
-// check reads the rows under the locks. A row cannot move while one of its names is held
-// exclusively, so only others need row locks. Those come last where they can: a row lock
-// taken before its name can deadlock with the name's holder.
-func (l *rowLocks) check(pin bool) (err error) {
-	if l.checked, err = l.plan.Lookup(l.Engine); err != nil {
-		return err
-	}
-	l.writes = l.t.Writes.Load()
-	// A first read has no old snapshot, but MySQL's count of changed rows cannot show that a write missed one.
-	firstRead := l.Joined == nil && !l.plan.ByCondition() && !l.plan.Upsert()
-	pin = pin || l.checked.Picks() || l.Traits.VerifyLocksRows || (l.pinsWhenOpen() && !firstRead)
-	unguarded := func() bool { return l.alwaysPin || l.exclusiveAs != lock.Exclusive || !l.plan.Guards(l.stored.Rows) }
-	if !pin && (l.alwaysPin || !unguarded()) {
-		if err := l.read(engine.Verify); err != nil || len(l.missing()) > 0 || !unguarded() {
-			return err
+		// New rows keep coming. A write may leave them, as its count shows whether it has missed an old one.
+		if rounds == minRestarts && l.plan.ByCondition() && l.plan.Kind() != model.Read && l.guarded() {
+			return true, nil
 		}
 	}
-	purpose := engine.ForUpdate
-	if l.plan.Upsert() && !l.alwaysPin {
-		purpose = engine.ForUpsert
-	} else if l.exclusiveAs == lock.Shared || l.exclusiveAs == lock.IntentShared {
-		purpose = engine.ForShare
-	}
-	err = l.read(purpose)
-	if l.checked.Picks() && (errors.Is(err, model.ErrTooManyKeys) || (err == nil && !l.keysFindTheRows())) {
-		l.checked = l.checked.WithoutPicking()
-		return l.read(purpose)
-	}
-	return err
-}
-
-// keysFindTheRows reports whether the keys that were read find those rows and no others. They may not
-// survive the trip back to the server, or be only a part of the table's key.
-func (l *rowLocks) keysFindTheRows() bool {
-	if len(l.stored.Rows) == 0 {
-		return true
-	}
-	lookup, err := l.plan.ByKeys(l.stored.Rows).Lookup(l.Engine)
-	if err != nil {
-		return false
-	}
-	found, err := lookup.Run(l.Ctx, l.t.Conn(l.Attempt), engine.ForUpdate, l.limit())
-	return err == nil && found.Count == l.stored.Count
-}
-
-// read runs the look-up of the last check.
-func (l *rowLocks) read(purpose engine.Purpose) (err error) {
-	l.pinned = purpose != engine.Verify
-	if purpose != engine.ForUpdate && purpose != engine.ForShare {
-		l.t.NoteRead()
-	}
-	l.stored, err = l.checked.Run(l.Ctx, l.t.Conn(l.Attempt), purpose, l.limit())
-	return l.explain(err)
 }
 
 func (l *rowLocks) limit() model.Limit {
@@ -237,7 +197,9 @@ func (l *rowLocks) add(mayWait bool) (added bool, err error) {
 	if err := l.ask(missing); err != nil {
 		return false, err
 	}
-	if mayWait {
+	if mayWait && l.Joined != nil {
+		_, err = l.take()
+	} else if mayWait {
 		_, err = l.t.Acquire(l.Attempt)
 	} else if answer, err := l.t.AcquireIfFree(l.Attempt); err != nil || !answer.Granted() {
 		return false, err
@@ -246,19 +208,4 @@ func (l *rowLocks) add(mayWait bool) (added bool, err error) {
 		l.held = lock.Normalize(slices.Concat(l.held, missing))
 	}
 	return err == nil, err
-}
-
-// explain gives a failed look-up the plugin's error, where one applies.
-func (l *rowLocks) explain(err error) error {
-	switch {
-	case err == nil || errors.Is(err, lock.ErrTooManyLocks):
-		return err
-	case l.Ctx.Err() != nil:
-		return lock.Canceled(l.Ctx)
-	case l.Engine.Classify(err) == engine.Stale:
-		return lock.Wrap(lock.ErrStaleSnapshot, err)
-	default:
-		l.lookupErr = err
-		return err
-	}
 }

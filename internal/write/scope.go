@@ -50,6 +50,15 @@ func RestoreScopes(db *gorm.DB) {
 	}
 }
 
+// adoptScopes gives a write the scopes of the subqueries in its conditions.
+func adoptScopes(stmt *gorm.Statement) {
+	for _, query := range gormx.Subqueries(stmt) {
+		for _, s := range scopesOf(query) {
+			s.AddTo(stmt)
+		}
+	}
+}
+
 // withScopes returns r with more locks, and those of the statement's scopes. Each scope has its own
 // mode and principal; of their other options the last counts.
 func withScopes(r acquire.Request, route acquire.Route, stmt *gorm.Statement, more []lock.Lock) (acquire.Request, error) {

@@ -14,8 +14,8 @@ func (l *Locker) Send(kind model.Kind, next gormx.Callback) gormx.Callback {
 	return func(db *gorm.DB) {
 		stmt := db.Statement
 		if db.DryRun || db.Error != nil {
-			if reached, probe := stmt.Context.Value(probeKey{}).(*bool); probe {
-				*reached = true
+			if probe, ok := stmt.Context.Value(probeKey{}).(func(*gorm.DB)); ok {
+				probe(db)
 			} else {
 				next(db)
 			}
@@ -38,6 +38,7 @@ func (l *Locker) Send(kind model.Kind, next gormx.Callback) gormx.Callback {
 			metStoredRows = l.report(db, kind, d, next)
 		default:
 			next(db)
+			l.follow(db, kind)
 		}
 		countWrite(stmt)
 		if keys.Any() && db.Error == nil && !metStoredRows {
@@ -57,28 +58,15 @@ func countWrite(stmt *gorm.Statement) {
 func (s *statement) send(db *gorm.DB, next gormx.Callback, keys model.NewKeys) {
 	s.ranSQL = true
 	removed := s.tracked.Remove(s.stmt)
-	if !removed {
-		s.tracked = nil
+	s.canBeginAgain = removed && !s.tracked.Used.Load()
+	if removed && s.kind != model.Create && (!s.canBeginAgain || model.CountConditions(s.stmt) > s.conditions) {
+		s.locker.narrowed.Store(s.model, s.canBeginAgain)
 	}
 	if err := s.model.CheckForm(s.stmt, s.kind); err != nil {
 		s.fail(db, err)
-		return
-	}
-	if s.kind != model.Create && s.model.HasFields() {
-		s.sendConditional(db, next)
-		return
-	}
-	plan, err := s.model.Plan(s.stmt, s.kind)
-	if err == nil {
-		err = s.confirm(db, plan)
-	}
-	if err != nil {
-		s.fail(db, err)
-		return
-	}
-	if fencer := s.rows.Engine.Upserts(); fencer != nil && plan.Upsert() {
-		s.sendUpsert(db, next, fencer, keys)
+	} else if s.kind != model.Create && s.model.HasFields() {
+		s.repeat(db, &conditional{statement: s, next: next})
 	} else {
-		next(db)
+		s.repeat(db, &unconditional{statement: s, next: next, keys: keys})
 	}
 }

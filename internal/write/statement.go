@@ -2,6 +2,7 @@ package write
 
 import (
 	"context"
+	"fmt"
 	"runtime"
 	"time"
 
@@ -9,6 +10,7 @@ import (
 	"gorm.io/gorm/clause"
 
 	"github.com/gorm-applock/applock/internal/acquire"
+	"github.com/gorm-applock/applock/internal/engine"
 	"github.com/gorm-applock/applock/internal/gormx"
 	"github.com/gorm-applock/applock/internal/lock"
 	"github.com/gorm-applock/applock/internal/model"
@@ -37,8 +39,13 @@ type statement struct {
 	ctx     context.Context
 	cancel  context.CancelFunc
 	cleanup runtime.Cleanup
-	// tracked is set if t may have to begin again.
+	// tracked sees whether hooks and callbacks use t. It is set if the statement may want to begin again.
 	tracked *txstate.Tx
+	// canBeginAgain says that a rollback would lose nothing, and tries counts the tries at the SQL.
+	canBeginAgain bool
+	tries         int
+	// conditions is how many the statement had when it was opened.
+	conditions int
 }
 
 // Build implements clause.Expression, so that the statement's clauses can carry s.
@@ -55,6 +62,7 @@ func statementOf(db *gorm.DB) *statement {
 func (l *Locker) Open(db *gorm.DB, kind model.Kind) error {
 	stmt := db.Statement
 	countWrite(stmt)
+	adoptScopes(stmt)
 	d := l.declarationFor(stmt, kind)
 	m, err := l.enforced(stmt, d)
 	parents := l.Models.ParentLocks(stmt, kind, d, l.reportsOnly)
@@ -63,18 +71,41 @@ func (l *Locker) Open(db *gorm.DB, kind model.Kind) error {
 	}
 	s := &statement{locker: l, stmt: stmt, kind: kind, model: m, parents: parents, refusals: &refusals{}}
 	stmt.Clauses[statementKey] = clause.Clause{Expression: s}
-	var plan *model.Plan
-	if m != nil && err == nil {
-		plan, err = m.PlanEarly(stmt, kind)
-	}
 	if err == nil {
-		err = s.enter(db, plan, true)
+		err = s.open(db)
 	}
 	return s.refuse(db, err)
 }
 
+func (s *statement) open(db *gorm.DB) error {
+	if s.model == nil {
+		return s.enter(db, nil)
+	}
+	plan, err := s.model.PlanEarly(s.stmt, s.kind, s.locker.catalog(db))
+	if err != nil {
+		return err
+	}
+	// A hook may count on a Lock scope for all that it does. It may also count on a *sql.Tx, so it gets the
+	// wrapper only where beginning again is common.
+	hooked := s.model.HasHooks(s.stmt, s.kind)
+	track := !gormx.InTransaction(db) && (plan.Incomplete || plan.Upsert() || (plan.NeedsRead() && !hooked)) && (!hooked || len(scopesOf(s.stmt)) == 0)
+	s.canBeginAgain, s.conditions = track, model.CountConditions(s.stmt)
+	if narrowed, _ := s.locker.narrowed.Load(s.model); narrowed == true && plan.ByCondition() && plan.NeedsRead() && !hooked && !deletesAssociations(s.stmt, s.kind) {
+		plan = plan.Postponed() // or it would wait for rows that it will not touch
+	}
+	if err := s.enter(db, plan); err != nil || s.pool == nil || !track {
+		return err
+	}
+	s.tracked = s.t.Track(s.stmt)
+	return nil
+}
+
+func deletesAssociations(stmt *gorm.Statement, kind model.Kind) bool {
+	return kind == model.Delete && len(stmt.Selects) > 0
+}
+
 // enter enters a transaction with the statement's locks. With no names it does so only if more may come.
-func (s *statement) enter(db *gorm.DB, plan *model.Plan, early bool) error {
+func (s *statement) enter(db *gorm.DB, plan *model.Plan) error {
 	a, err := s.locker.attemptFor(db, withoutGenerated(txn.On(s.stmt.ConnPool), s.parents))
 	if err != nil {
 		return err
@@ -83,8 +114,10 @@ func (s *statement) enter(db *gorm.DB, plan *model.Plan, early bool) error {
 	a = s.refusals.listen(a)
 	enter := txn.Enter
 	if plan != nil {
-		s.rows = &rowLocks{Attempt: a, named: a.Locks, plan: plan, statement: true, early: early, t: txn.On(a.Joined)}
-		moreMayCome := early && (plan.Incomplete || s.model.MayChange(s.stmt, s.kind))
+		early := !s.ranSQL
+		s.rows = &rowLocks{Attempt: a, named: a.Locks, plan: plan, statement: true, early: early, t: txn.On(a.Joined),
+			repeatable: s.canBeginAgain && s.tries <= minRestarts}
+		moreMayCome := plan.Upsert() || (early && (plan.Incomplete || s.model.MayChange(s.stmt, s.kind)))
 		enter = s.rows.enter
 		if !moreMayCome && len(a.Locks) == 0 && !plan.NeedsRead() && len(s.rows.namesOf(plan.Presumed)) == 0 {
 			return nil
@@ -95,6 +128,9 @@ func (s *statement) enter(db *gorm.DB, plan *model.Plan, early bool) error {
 	err = a.Retry(func(a *acquire.Attempt) (final bool, _ error) {
 		a, spent = a.Within(a.Resumed(spent)), 0
 		entered, err := enter(a)
+		for tries := 1; plan != nil && a.Joined == nil && failureOf(a, err).repeatsAlone(tries, a.Left() != 0); tries++ {
+			entered, err = enter(a)
+		}
 		if err == nil {
 			s.t, s.spent = entered.Transaction, a.Spent()
 		}
@@ -106,9 +142,6 @@ func (s *statement) enter(db *gorm.DB, plan *model.Plan, early bool) error {
 	s.t.SetInherited(&inherited)
 	s.pool, s.stmt.ConnPool = s.stmt.ConnPool, s.t.ConnPool(a)
 	s.ctx, s.stmt.Context = s.stmt.Context, a.Ctx
-	if early && plan != nil && len(scopesOf(s.stmt)) == 0 && (plan.Incomplete || !plan.OnPrimaryKeyOnly()) {
-		s.tracked = s.t.Track(s.stmt)
-	}
 	// Another plugin's callback can panic where no wrapper sees it. Then the statement
 	// is dropped, and the garbage collector ends its transaction.
 	s.cleanup = runtime.AddCleanup(s, func(t *txn.Transaction) { go t.RollbackAbandoned() }, s.t)
@@ -119,26 +152,18 @@ func (s *statement) enter(db *gorm.DB, plan *model.Plan, early bool) error {
 // confirm takes the names that plan, made right before the SQL, has beyond those taken so far.
 func (s *statement) confirm(db *gorm.DB, plan *model.Plan) error {
 	if s.t == nil {
-		return s.enter(db, plan, false)
+		return s.enter(db, plan)
 	}
 	l := s.rows
 	l.resume(s.spent)
-	covered, err := l.confirm(plan, !s.canBeginAgain())
+	l.repeatable, l.untouched = l.repeatable && s.canBeginAgain, l.untouched && s.canBeginAgain
+	covered, err := l.confirm(plan, !s.canBeginAgain)
 	s.spent = l.Spent()
 	if err != nil || covered {
 		return err
 	}
-	s.rollBackUnused()
-	return s.enter(db, plan, false)
-}
-
-// canBeginAgain reports whether a rollback would lose nothing, as nobody has used the transaction.
-func (s *statement) canBeginAgain() bool { return s.tracked != nil && !s.tracked.Used.Load() }
-
-// rollBackUnused gives back the connection, so that all names can be taken in order and waited for in the queue.
-func (s *statement) rollBackUnused() {
-	_ = s.end(false)
-	s.t, s.pool = nil, nil
+	s.letGo()
+	return s.enter(db, plan)
 }
 
 // Close commits the transaction that db's write began, or after an error rolls it back. It
@@ -153,6 +178,10 @@ func Close(db *gorm.DB) (began bool) {
 	}
 	delete(s.stmt.Clauses, statementKey)
 	_ = db.AddError(s.end(db.Error == nil))
+	if db.Error != nil && s.pool != nil && db.SkipDefaultTransaction && s.t.Pool.Engine.Classify(db.Error) == engine.Aborted {
+		db.Error = fmt.Errorf("%w: a hook or callback ignored a failed statement, so the write was rolled back: locks need a transaction, "+
+			"even with SkipDefaultTransaction; run a statement that may fail in tx.Transaction: %w", lock.ErrUnsupported, db.Error)
+	}
 	return s.pool != nil
 }
 

@@ -1,10 +1,12 @@
 package write
 
 import (
+	"context"
 	"errors"
 	"fmt"
 
 	"gorm.io/gorm"
+	"gorm.io/gorm/clause"
 
 	"github.com/gorm-applock/applock/internal/engine"
 	"github.com/gorm-applock/applock/internal/gormx"
@@ -12,81 +14,78 @@ import (
 	"github.com/gorm-applock/applock/internal/model"
 )
 
-// sendUpsert runs an upsert that fails on any stored row whose names are not held. Such a row is
-// new, or was met on another unique key, so it looks again and repeats the upsert.
-func (s *statement) sendUpsert(db *gorm.DB, next gormx.Callback, fencer engine.UpsertFencer, keys model.NewKeys) {
-	onConflict := s.stmt.Clauses["ON CONFLICT"] // GORM adds the columns of UpdateAll each time
-	for tries := 0; ; tries++ {
-		plan := s.rows.plan
-		send := func() error {
-			defer plan.Fence(s.rows.Engine, s.rows.stored.Rows)()
-			next(db)
-			return db.Error
-		}
-		repeatable := s.canBeginAgain() || !fencer.FenceAborts()
-		if repeatable || plan.OnPrimaryKeyOnly() || s.t == nil {
-			_ = send()
-		} else { // two upserts of one new value are common
-			repeatable = true
-			writes := s.t.Writes.Load()
-			if err := s.t.Savepoint(s.rows.Attempt, send); db.Error == nil {
-				_ = db.AddError(err)
-			} else if s.t.Writes.Load() != writes { // the rollback may have undone another goroutine's write
-				repeatable = false
-				s.t.Abort(db.Error)
-			}
-		}
-		if !engine.IsFenceError(db.Error) {
-			return
-		}
-		if !repeatable || tries == minRestarts {
-			db.Error = s.refuse(db, fmt.Errorf("%w or %w: the upsert met a row of %s that it had not found, as the row has just changed "+
-				"or the unique key is not made of the model's fields; try again, or look the row up and Save it: %w",
-				lock.ErrUnsupported, lock.ErrStaleSnapshot, s.stmt.Schema.Name, db.Error))
-			return
-		}
-		db.Error, db.RowsAffected, s.stmt.Vars = nil, 0, nil
-		s.stmt.SQL.Reset()
-		s.stmt.Clauses["ON CONFLICT"] = onConflict
-		keys.Reset()
-		if err := s.lookAgain(db, fencer); err != nil {
-			s.fail(db, err)
-			return
-		}
-	}
+// unconditional sends a create, or a write whose names have no fields. An upsert fails on any stored
+// row whose names are not held. Such a row is new, or was met on another unique key.
+type unconditional struct {
+	*statement
+	next gormx.Callback
+	keys model.NewKeys
+	// onConflict is the clause as it was given, as GORM adds the columns of UpdateAll each time.
+	onConflict clause.Clause
+	metRow     bool
 }
 
-// lookAgain takes the names of the rows that an upsert meets on any unique key of the table.
-func (s *statement) lookAgain(db *gorm.DB, fencer engine.UpsertFencer) error {
-	if s.canBeginAgain() { // which frees the row's lock, so that its names come first
-		s.rollBackUnused()
+func (u *unconditional) try(db *gorm.DB) (unharmed bool) {
+	u.onConflict = u.stmt.Clauses["ON CONFLICT"]
+	plan, err := u.model.Plan(u.stmt, u.kind, u.locker.catalog(db))
+	if err == nil {
+		if u.metRow {
+			plan.LookUpByEveryKey()
+		}
+		err = u.confirm(db, plan)
 	}
-	a, err := s.locker.attemptFor(db, nil)
-	if err != nil {
-		return err
-	}
-	c := a.On(a.Source)
-	if s.t != nil {
-		c = s.t.Conn(a)
-	}
-	if err := s.model.LearnUniqueKeys(a.Ctx, fencer, c, s.stmt); err != nil {
-		return err
-	}
-	plan, err := s.model.Plan(s.stmt, s.kind)
-	if err != nil {
-		return err
-	}
-	plan.LookUpByEveryKey()
-	if s.t == nil {
-		return s.enter(db, plan, false)
-	}
-	l := s.rows
-	l.resume(s.spent)
-	l.plan, l.alwaysPin = plan, true
-	_, err = l.cover(true)
-	if errors.Is(err, lock.ErrTimeout) && !fencer.FenceAborts() {
+	switch {
+	case u.metRow && !u.canBeginAgain && errors.Is(err, lock.ErrTimeout) && !u.rows.Engine.Upserts().FenceAborts():
 		// The failed try still has the row's lock, which the holder of the name may be waiting for.
-		return fmt.Errorf("%w; the upsert met a new row of %s, so lock its unique key first, with Acquire or WithAppLock", err, s.stmt.Schema.Name)
+		u.fail(db, fmt.Errorf("%w; the upsert met a new row of %s, so lock its unique key first, with Acquire or WithAppLock", err, u.stmt.Schema.Name))
+	case err != nil:
+		u.fail(db, err)
+	case plan.Upsert():
+		return u.sendFenced(db, plan)
+	default:
+		u.next(db)
 	}
-	return err
+	return false
+}
+
+func (u *unconditional) sendFenced(db *gorm.DB, plan *model.Plan) (unharmed bool) {
+	send := func() error {
+		defer plan.Fence(u.rows.Engine, u.rows.stored.Rows)()
+		u.next(db)
+		return db.Error
+	}
+	fencer := u.rows.Engine.Upserts()
+	if u.canBeginAgain || !fencer.FenceAborts() || fencer.IsMerge() || plan.OnPrimaryKeyOnly() {
+		_ = send()
+		return !fencer.FenceAborts()
+	}
+	// Two upserts of one new value are common enough to pay for a savepoint.
+	writes := u.t.Writes.Load()
+	if err := u.t.Savepoint(u.rows.Attempt, send); db.Error == nil {
+		_ = db.AddError(err)
+	} else if u.t.Writes.Load() != writes { // the rollback may have undone another goroutine's write
+		u.t.Abort(db.Error)
+		return false
+	}
+	return true
+}
+
+func (u *unconditional) reset(db *gorm.DB, cause error) error {
+	if u.onConflict.Expression != nil {
+		u.stmt.Clauses["ON CONFLICT"] = u.onConflict
+	}
+	u.keys.Reset()
+	if !engine.IsFenceError(cause) {
+		return nil
+	}
+	u.metRow = true
+	return u.locker.catalog(db)(func(ctx context.Context, e engine.RowReader, c engine.Conn) error {
+		return u.model.LearnUniqueKeys(ctx, e, c, u.stmt)
+	})
+}
+
+func (u *unconditional) giveUp(db *gorm.DB, _ bool) {
+	db.Error = u.refuse(db, fmt.Errorf("%w or %w: the upsert met a row of %s that it had not found, as the row has just changed "+
+		"or the unique key is not made of the model's fields; try again, or look the row up and Save it: %w",
+		lock.ErrUnsupported, lock.ErrStaleSnapshot, u.stmt.Schema.Name, db.Error))
 }

@@ -34,6 +34,8 @@ func (*Engine) Classify(err error) engine.Fault {
 	return engine.Other
 }
 
+func (*Engine) Deadlocked(err error) bool { return mysqlNumber(err) == mysqlDeadlock }
+
 func (m *Engine) CommitRefused(err error) bool { return m.Classify(err) == engine.Transient }
 
 // mysqlNumber reads the server's error number, for which the driver has a field

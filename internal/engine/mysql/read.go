@@ -1,6 +1,8 @@
 package mysql
 
 import (
+	"strings"
+
 	"gorm.io/gorm/clause"
 
 	"github.com/gorm-applock/applock/internal/engine"
@@ -13,12 +15,12 @@ const mysqlShare = "LOCK IN SHARE MODE"
 func (*Engine) Select(q engine.Query, p engine.Purpose) string {
 	locking := [...]string{engine.ForUpdate: "FOR UPDATE", engine.ForShare: mysqlShare, engine.ForUpsert: ""}[p]
 	if locking != "" {
-		q.Rest = lockSubqueries(q.Rest)
+		q.With, q.Rest = lockSubqueries(q.With), lockSubqueries(q.Rest)
 	}
 	return q.Finish(locking)
 }
 
-// MayHaveSkipped cannot go by a count of changed rows, so the check of a write locks what it reads.
+// MayHaveSkipped cannot go by a count of changed rows, but the check has locked what it read.
 // Below repeatable read that still lets a new row change a subquery.
 func (*Engine) MayHaveSkipped(affected, matched int64) bool { return affected == 0 && matched > 0 }
 
@@ -45,3 +47,15 @@ func (*Engine) Match(_ string, columns []string, rows [][]any) clause.Expr {
 }
 
 func (*Engine) MaxValues() int { return engine.MaxValues }
+
+func (*Engine) Columns(table string) (string, []any) {
+	return "SELECT column_name, data_type, column_default FROM information_schema.COLUMNS WHERE " + ofTable, splitTable(table)
+}
+
+// ofTable is a condition on the catalog, whose arguments splitTable gives.
+const ofTable = "table_schema = COALESCE(NULLIF(?, ''), DATABASE()) AND table_name = ?"
+
+func splitTable(table string) []any {
+	dot := strings.LastIndexByte(table, '.')
+	return []any{table[:max(dot, 0)], table[dot+1:]}
+}

@@ -1,8 +1,6 @@
 package mysql
 
 import (
-	"strings"
-
 	"gorm.io/gorm"
 	"gorm.io/gorm/clause"
 
@@ -19,11 +17,11 @@ func (*Engine) FenceUpsert(upsert clause.OnConflict, column clause.Column, held 
 }
 
 func (*Engine) UniqueKeys(table string) (string, []any) {
-	dot := strings.LastIndexByte(table, '.')
-	return "SELECT index_name, COALESCE(column_name, '') FROM information_schema.STATISTICS " +
-		"WHERE non_unique = 0 AND table_schema = COALESCE(NULLIF(?, ''), DATABASE()) AND table_name = ?", []any{table[:max(dot, 0)], table[dot+1:]}
+	return "SELECT index_name, COALESCE(column_name, '') FROM information_schema.STATISTICS WHERE non_unique = 0 AND " + ofTable, splitTable(table)
 }
 
 func (*Engine) FenceAborts() bool { return false }
 
 func (*Engine) MeetsAnyUniqueKey() bool { return true }
+
+func (*Engine) IsMerge() bool { return false }

@@ -134,7 +134,7 @@ func (p *Engine) Acquire(ctx context.Context, c engine.Conn, r engine.Request) (
 	}
 	answer, err := acquire(ctx, c, r)
 	if err != nil || answer.Code != engine.Canceled {
-		return answer, err
+		return answer, explainFull(err)
 	}
 	return p.explainCancel(ctx, c, r, answer.At, time.Since(start))
 }

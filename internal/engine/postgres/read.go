@@ -55,3 +55,12 @@ func (*Engine) CheckLevel(ctx context.Context, c engine.Conn) error {
 	refusal, _ := pgAnswer(pgStale)
 	return refusal.Cause
 }
+
+// Columns gives a domain's column the type and the default of the domain.
+func (*Engine) Columns(table string) (string, []any) {
+	return "SELECT a.attname, COALESCE(b.typname, t.typname), COALESCE(pg_get_expr(d.adbin, d.adrelid), t.typdefault) FROM pg_attribute a " +
+		"JOIN pg_type t ON t.oid = a.atttypid LEFT JOIN pg_type b ON b.oid = t.typbasetype " +
+		"LEFT JOIN pg_attrdef d ON d.adrelid = a.attrelid AND d.adnum = a.attnum WHERE a.attrelid = to_regclass($1) AND a.attnum > 0", []any{quoteTable(table)}
+}
+
+func quoteTable(table string) string { return `"` + strings.ReplaceAll(table, ".", `"."`) + `"` }

@@ -1,8 +1,6 @@
 package postgres
 
 import (
-	"strings"
-
 	"gorm.io/gorm"
 	"gorm.io/gorm/clause"
 
@@ -17,9 +15,11 @@ func (*Engine) FenceUpsert(upsert clause.OnConflict, _ clause.Column, held claus
 
 func (*Engine) UniqueKeys(table string) (string, []any) {
 	return "SELECT i.indexrelid::text, a.attname FROM pg_index i JOIN pg_attribute a ON a.attrelid = i.indrelid AND a.attnum = ANY(i.indkey) " +
-		"WHERE i.indisunique AND i.indrelid = to_regclass($1)", []any{`"` + strings.ReplaceAll(table, ".", `"."`) + `"`}
+		"WHERE i.indisunique AND i.indrelid = to_regclass($1)", []any{quoteTable(table)}
 }
 
 func (*Engine) FenceAborts() bool { return true }
 
 func (*Engine) MeetsAnyUniqueKey() bool { return false }
+
+func (*Engine) IsMerge() bool { return false }

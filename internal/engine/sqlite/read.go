@@ -33,3 +33,10 @@ func (Engine) Match(_ string, columns []string, rows [][]any) clause.Expr {
 }
 
 func (Engine) MaxValues() int { return engine.MaxValues / 2 }
+
+// Columns leaves out the types that SQLite stores as they are given.
+func (Engine) Columns(table string) (string, []any) {
+	return "SELECT name, CASE WHEN type LIKE '%int%' THEN 'int' ELSE '' END, dflt_value FROM pragma_table_info(?)", []any{table[strings.LastIndexByte(table, '.')+1:]}
+}
+
+func (Engine) Deadlocked(error) bool { return false }

@@ -22,3 +22,5 @@ func (Engine) UniqueKeys(table string) (string, []any) {
 func (Engine) FenceAborts() bool { return false }
 
 func (Engine) MeetsAnyUniqueKey() bool { return false }
+
+func (Engine) IsMerge() bool { return false }

@@ -10,6 +10,7 @@ import (
 
 // Error numbers.
 const (
+	tsqlDataMoved        = 601
 	tsqlUnknownPrincipal = 1202
 	tsqlDeadlock         = 1205
 	tsqlLockTimeout      = 1222
@@ -22,15 +23,19 @@ func (Engine) Classify(err error) engine.Fault {
 		return engine.Transient
 	case tsqlRaised(err, tsqlUpdateConflict):
 		return engine.Stale
+	case tsqlRaised(err, tsqlDataMoved):
+		return engine.Moved
 	default:
 		return engine.Other
 	}
 }
 
-// tsqlRolledBack are the errors that prove a rollback: the driver's own for a transaction that the
-// server has ended, a missing or uncommittable one, and the conflicts of memory-optimized tables.
-// Any other, such as that of Azure's failover, can follow the commit.
-var tsqlRolledBack = []int32{0, tsqlDeadlock, 3902, 3930, 3971, 3998, tsqlUpdateConflict, 41301, 41302, 41305, 41325}
+func (Engine) Deadlocked(err error) bool { return tsqlRaised(err, tsqlDeadlock) }
+
+// tsqlRolledBack are the errors that prove a rollback: a missing or uncommittable transaction, and the
+// conflicts of memory-optimized tables. Any other, such as that of Azure's failover, can follow the
+// commit. So can the driver's own error 0, for a transaction that has ended in any way.
+var tsqlRolledBack = []int32{tsqlDeadlock, 3902, 3930, 3971, 3998, tsqlUpdateConflict, 41301, 41302, 41305, 41325}
 
 func (Engine) CommitRefused(err error) bool {
 	// The driver wraps the last error that it saw in a ServerError when the server gives up.

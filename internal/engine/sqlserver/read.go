@@ -15,8 +15,8 @@ import (
 
 var (
 	tsqlHints = regexp.MustCompile(`(?is)\s+WITH\s*\((.*)\)\s*$`)
-	// tsqlKeptHints decide which rows a write waits for. An upsert does not keep them: GORM's MERGE
-	// drops them too, and the server refuses READPAST with HOLDLOCK.
+	// tsqlKeptHints decide which rows a write waits for. An upsert does not keep them, as GORM's MERGE
+	// drops them too.
 	tsqlKeptHints = regexp.MustCompile(`(?i)\b(ROWLOCK|READPAST|NOWAIT)\b`)
 )
 
@@ -41,8 +41,6 @@ func (Engine) Select(q engine.Query, p engine.Purpose) string {
 		return q.Finish("")
 	case engine.Guess:
 		return with("READUNCOMMITTED")
-	case engine.ForUpsert:
-		return with("UPDLOCK", "HOLDLOCK")
 	case engine.ForShare:
 		// At SNAPSHOT level a shared lock would find the current row, and the reads after it the old one.
 		return "IF EXISTS (SELECT 1 FROM sys.dm_exec_sessions WHERE session_id = @@SPID AND transaction_isolation_level = 5) " +
@@ -52,7 +50,11 @@ func (Engine) Select(q engine.Query, p engine.Purpose) string {
 	}
 }
 
-func (Engine) Upserts() engine.UpsertFencer { return nil }
+// Columns gives "?" for a default that the user has no permission to see.
+func (Engine) Columns(table string) (string, []any) {
+	return "SELECT name, TYPE_NAME(system_type_id), CASE WHEN default_object_id <> 0 THEN COALESCE(OBJECT_DEFINITION(default_object_id), N'?') END " +
+		"FROM sys.columns WHERE object_id = OBJECT_ID(@p1)", []any{table}
+}
 
 func (Engine) MayHaveSkipped(affected, matched int64) bool { return affected != matched }
 

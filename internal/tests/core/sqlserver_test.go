@@ -161,7 +161,7 @@ func TestSQLServerRollbackUnderFnStoresNothing(t *testing.T) {
 		return nil
 	})
 	require.Error(t, err)
-	assert.NotErrorIs(t, err, applock.ErrCommitUnknown)
+	assert.ErrorIs(t, err, applock.ErrCommitUnknown, "the driver says the same if fn has committed in SQL")
 	assert.Equal(t, "begin statement statement", kinds(peer))
 }
 

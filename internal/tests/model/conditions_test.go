@@ -151,7 +151,7 @@ func TestSQLServerGetsOneListOfTableHints(t *testing.T) {
 	assert.NotZero(t, hinted)
 }
 
-// SQL Server refuses READPAST with HOLDLOCK, and the MERGE skips no row.
+// The MERGE skips no row, and locks no range of keys. Its fence stops it at a row that was not found.
 func TestSQLServerUpsertLooksPastNoLockedRow(t *testing.T) {
 	w, peer := world.Scripted(t, nil)
 	require.NoError(t, w.DB.Table("lines WITH (READPAST)").Save([]world.Line{{ID: 1, InvoiceID: world.Ptr(1), Amount: 0}}).Error)
@@ -159,7 +159,9 @@ func TestSQLServerUpsertLooksPastNoLockedRow(t *testing.T) {
 	for _, r := range peer.Requests() {
 		sent += r.SQL + "\n"
 	}
-	assert.Contains(t, sent, "lines WITH (UPDLOCK, HOLDLOCK)")
+	assert.Contains(t, sent, "lines WITH (UPDLOCK)")
+	assert.Regexp(t, `WHEN MATCHED THEN UPDATE SET "invoice_id"=CASE WHEN CAST\(CASE WHEN "lines"."id" IS NULL OR CHARINDEX.* THEN "excluded"."invoice_id" END,"amount"="excluded"."amount" WHEN NOT`, sent)
+	assert.NotContains(t, sent, "HOLDLOCK")
 	assert.NotContains(t, sent, "READPAST")
 }
 
@@ -248,8 +250,7 @@ func TestSubqueryThatGrowsIsNotHalfFollowed(t *testing.T) {
 		createItems(w)
 		require.NoError(w, w.Rival.Exec("CREATE TABLE wanted AS SELECT 1 AS id").Error)
 		grow := builtValue(sync.OnceFunc(func() { wroteRows(w, 2, w.Rival.Exec("INSERT INTO wanted VALUES (2), (3)")) }))
-		err := w.DB.Model(&item{}).Where("id IN (SELECT id FROM wanted)").Update("amount", grow).Error
-		assert.ErrorIs(w, err, applock.ErrStaleSnapshot)
-		assert.Zero(w, countWhere(w, &item{}, "amount = 1"))
+		wroteRows(w, 3, w.DB.Model(&item{}).Where("id IN (SELECT id FROM wanted)").Update("amount", gorm.Expr("amount + ?", grow)))
+		assert.Equal(w, 3, countWhere(w, &item{}, "amount IN (41, 31, 21)"), "on its own it begins again")
 	}, testdb.Postgres)
 }

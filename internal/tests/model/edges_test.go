@@ -131,6 +131,10 @@ func TestSubqueryInAnOldSnapshotMissesNoRow(t *testing.T) {
 		require.NoError(w, tx.Take(&world.Line{}).Error)
 		require.NoError(w, w.Rival.Create(&world.Line{ID: 9, InvoiceID: world.Ptr(3), Amount: 99}).Error)
 		require.NoError(w, w.Rival.Create(&world.Line{ID: 8, InvoiceID: world.Ptr(2), Amount: 98}).Error)
+		if refusesOldSnapshots(w) {
+			assert.ErrorIs(w, pay(tx).Error, applock.ErrStaleSnapshot)
+			return
+		}
 		assert.EqualValues(w, 1, pay(tx).RowsAffected)
 
 		world.SQLDB(w, w.DB).SetMaxOpenConns(1)

@@ -179,9 +179,7 @@ func TestUpsertNeverMovesARowWithoutItsNames(t *testing.T) {
 		if w.Engine != testdb.SQLite {
 			rivalInserts := sync.OnceValue(func() error { return w.Rival.Create(&world.Line{ID: 9, InvoiceID: world.Ptr(2), Amount: 0}).Error })
 			err := db.WithContext(world.WithHook(w.Context(), func(string, *gorm.DB) error { return rivalInserts() })).Save([]world.Line{{ID: 9, InvoiceID: world.Ptr(3), Amount: 0}}).Error
-			if w.Engine == testdb.Postgres {
-				assert.ErrorIs(w, err, applock.ErrStaleSnapshot, "a rival inserts the key first")
-			} else if assert.NoError(w, err) {
+			if assert.NoError(w, err) {
 				assert.ElementsMatch(w, []string{"invoice:2", "invoice:3"}, events.Granted())
 			}
 		}

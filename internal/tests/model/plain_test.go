@@ -34,6 +34,15 @@ func likePlainGORM(w *world.World, rows int, names string, write func(db *gorm.D
 	assert.Subset(w, events.Granted(), strings.Fields(names))
 }
 
+// refusesOldSnapshots reports whether MariaDB fails a locking read of a row that is newer than the snapshot.
+func refusesOldSnapshots(w *world.World) bool {
+	var setting struct{ Value string }
+	if w.MariaDB {
+		require.NoError(w, w.DB.Raw("SHOW VARIABLES LIKE 'innodb_snapshot_isolation'").Scan(&setting).Error)
+	}
+	return setting.Value == "ON"
+}
+
 func recordedPool(w *world.World, opts ...applock.Option) (*gorm.DB, *world.Recorder) {
 	events := &world.Recorder{}
 	return w.Pool(append(opts, applock.Observe(events))...), events

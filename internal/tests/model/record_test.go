@@ -97,6 +97,10 @@ func TestRecordLockIsCurrentInACallersOldSnapshot(t *testing.T) {
 		require.NoError(w, w.Rival.Model(world.InvoiceNo(1)).Update("status", "paid").Error)
 		require.NoError(w, w.Rival.Create(&world.Line{ID: 9, InvoiceID: world.Ptr(1), Amount: 0}).Error)
 		inv := world.InvoiceNo(1)
+		if refusesOldSnapshots(w) {
+			assert.ErrorIs(w, applock.WithRecordLock(tx, inv, w.MustNotRun), applock.ErrStaleSnapshot)
+			return
+		}
 		require.NoError(w, applock.WithRecordLock(tx.Preload("Lines"), inv, world.Nothing))
 		assert.Equal(w, "paid", inv.Status)
 		assert.Len(w, inv.Lines, 3)
