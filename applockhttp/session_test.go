@@ -14,6 +14,7 @@ import (
 	"github.com/gorm-applock/applock"
 	"github.com/gorm-applock/applock/applockhttp"
 	"github.com/gorm-applock/applock/internal/testdb"
+	"github.com/gorm-applock/applock/internal/tests/locktest"
 	"github.com/gorm-applock/applock/internal/testweb"
 )
 
@@ -54,6 +55,7 @@ func TestSessionStreamsUnderItsLocks(t *testing.T) {
 
 func TestLostSessionLockIsNoSuccess(t *testing.T) {
 	testdb.Each(t, func(t *testing.T, d *testdb.Database) {
+		locktest.Skip(t, d, "keeps a lease across a cut connection")
 		for how, status := range map[string]int{"silent": 503, "streaming": 200} {
 			proxied, proxy := testdb.New(t, d.Engine).Proxied(t)
 			s := testweb.New(t, proxied, applock.Heartbeat(200*time.Millisecond))

@@ -34,11 +34,6 @@ func TestExamplesRunOnEveryEngine(t *testing.T) {
 					args = []string{"-dsn", d.DSN}
 				}
 				output, err := exec.Command(filepath.Join(programs, example), args...).CombinedOutput()
-				if (example == "singleton" || example == "shards") && d.Engine == testdb.SQLite {
-					assert.Error(t, err)
-					assert.Contains(t, string(output), "-dsn")
-					return
-				}
 				assert.NoError(t, err)
 				assert.Contains(t, string(output), says)
 			})

@@ -16,6 +16,7 @@ import (
 
 	"github.com/gorm-applock/applock"
 	"github.com/gorm-applock/applock/internal/testdb"
+	"github.com/gorm-applock/applock/internal/tests/locktest"
 	"github.com/gorm-applock/applock/once"
 )
 
@@ -336,6 +337,7 @@ func TestRetryAfterUnknownCommit(t *testing.T) {
 
 func TestEverythingGoesToTheSource(t *testing.T) {
 	testdb.Each(t, func(t *testing.T, d *testdb.Database) {
+		locktest.Skip(t, d, "is not on the source")
 		// The default pool and the replica have no tables, so a stray statement fails.
 		empty := testdb.New(t, d.Engine)
 		db := open(t, empty)

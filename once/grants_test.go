@@ -8,12 +8,14 @@ import (
 	"gorm.io/gorm"
 
 	"github.com/gorm-applock/applock/internal/testdb"
+	"github.com/gorm-applock/applock/internal/tests/locktest"
 	"github.com/gorm-applock/applock/once"
 )
 
 // Each user has exactly what docs/once.md lists.
 func TestDocumentedGrants(t *testing.T) {
 	testdb.Each(t, func(t *testing.T, d *testdb.Database) {
+		locktest.Skip(t, d, "needs grants of its own")
 		admin := prepare(t, d)
 		db := open(t, d.AsUser(t, "SELECT, INSERT, UPDATE ON applock_once", "INSERT ON effects"))
 		require.NoError(t, once.Migrate(db))

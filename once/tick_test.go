@@ -15,6 +15,7 @@ import (
 
 	"github.com/gorm-applock/applock"
 	"github.com/gorm-applock/applock/internal/testdb"
+	"github.com/gorm-applock/applock/internal/tests/locktest"
 	"github.com/gorm-applock/applock/once"
 )
 
@@ -90,6 +91,7 @@ func TestFailedTickIsNotRecorded(t *testing.T) {
 // No heartbeat tells the first replica of its loss, so only the fence keeps it from recording.
 func TestWaitingReplicaTakesATickOver(t *testing.T) {
 	testdb.Each(t, func(t *testing.T, d *testdb.Database) {
+		locktest.Skip(t, d, "keeps a lease across a cut connection")
 		db := prepare(t, d)
 		proxied, proxy := d.Proxied(t)
 		first := open(t, proxied)

@@ -1,6 +1,6 @@
 // Shards starts three replicas that elect a leader and divide six shards, kills the leader, and
-// checks that the others take over and that no duty ever had two writers. It needs -dsn, as SQLite
-// has no session locks. The part to copy is replica.go.
+// checks that the others take over and that no duty ever had two writers.
+// The part to copy is replica.go.
 package main
 
 import (
@@ -13,7 +13,6 @@ import (
 
 	"gorm.io/gorm"
 
-	"github.com/gorm-applock/applock"
 	"github.com/gorm-applock/applock/examples/internal/demo"
 )
 
@@ -34,11 +33,11 @@ const (
 func main() { demo.Main(run) }
 
 func run(dsn string) error {
-	db, err := demo.OpenServer(dsn)
+	db, err := demo.Open(dsn)
 	if err != nil {
 		return err
 	}
-	if err := db.Use(applock.New()); err != nil {
+	if err := demo.UseSessionLocks(db); err != nil {
 		return err
 	}
 	if name := demo.Role(); name != "" {

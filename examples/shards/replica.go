@@ -41,7 +41,7 @@ func (r Replica) Run(ctx context.Context) error {
 	return err
 }
 
-// ownShards takes shards that have no owner, while it has room. Their locks share a connection.
+// ownShards takes shards that have no owner, while it has room. Their locks share a heartbeat.
 func (r Replica) ownShards(ctx context.Context) {
 	var owned sync.WaitGroup
 	defer owned.Wait()

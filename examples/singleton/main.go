@@ -1,5 +1,5 @@
 // Singleton schedules a cron job on two replicas, lets a third repeat every tick late, and checks
-// that each tick ran once. It needs -dsn, as SQLite has no session locks. The part to copy is nightly.go.
+// that each tick ran once. The part to copy is nightly.go.
 package main
 
 import (
@@ -14,7 +14,6 @@ import (
 	"github.com/google/uuid"
 	"gorm.io/gorm"
 
-	"github.com/gorm-applock/applock"
 	"github.com/gorm-applock/applock/examples/internal/demo"
 	"github.com/gorm-applock/applock/once"
 )
@@ -36,11 +35,11 @@ const (
 func main() { demo.Main(run) }
 
 func run(dsn string) error {
-	db, err := demo.OpenServer(dsn)
+	db, err := demo.Open(dsn)
 	if err != nil {
 		return err
 	}
-	if err := db.Use(applock.New()); err != nil {
+	if err := demo.UseSessionLocks(db); err != nil {
 		return err
 	}
 	if replica := demo.Role(); replica != "" {

@@ -27,7 +27,7 @@ func (d *Database) Bounced(tb testing.TB) *Database {
 		target += " password=" + password
 	}
 	config := fmt.Sprintf("[databases]\n%s = %s\n[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = %s\nunix_socket_dir =\n"+
-		"auth_type = any\npool_mode = transaction\ndefault_pool_size = 60\nmax_client_conn = 400\n", d.name, target, p.port)
+		"auth_type = any\npool_mode = transaction\ndefault_pool_size = 60\nmax_client_conn = 400\nadmin_users = %s\n", d.name, target, p.port, u.User.Username())
 	require.NoError(tb, os.WriteFile(p.path("pgbouncer.ini"), []byte(config), 0o644))
 	p.command = []string{"pgbouncer", p.path("pgbouncer.ini")}
 	address := p.address()

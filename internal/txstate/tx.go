@@ -98,6 +98,9 @@ func (t *Tx) PrepareContext(ctx context.Context, query string) (*sql.Stmt, error
 // ExecContext implements gorm.Tx.
 func (t *Tx) ExecContext(ctx context.Context, query string, args ...any) (result sql.Result, err error) {
 	r := t.record
+	if err := r.checkDDL(query); err != nil {
+		return nil, err
+	}
 	err = r.send(func() error {
 		query, err := r.prepareRead(query)
 		if err != nil {

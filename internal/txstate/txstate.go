@@ -36,6 +36,8 @@ type Rules struct {
 	RollsBackUnseen bool
 	// LocksOutlive says that locks must be released after the transaction's end, which must be seen.
 	LocksOutlive bool
+	// DDLFreesLocks says that DDL commits the transaction, and so ends its locks unseen.
+	DDLFreesLocks bool
 	// Embedded says that no network can stall a call, and that open rows do not block the connection.
 	Embedded bool
 }

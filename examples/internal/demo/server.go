@@ -1,20 +1,25 @@
 package demo
 
 import (
-	"errors"
 	"os"
 	"os/exec"
+	"time"
 
 	"gorm.io/gorm"
+
+	"github.com/gorm-applock/applock"
 )
 
-// OpenServer is Open for an example that needs session locks.
-func OpenServer(dsn string) (*gorm.DB, error) {
-	db, err := Open(dsn)
-	if err == nil && db.Name() == "sqlite" {
-		err = errors.New("SQLite has no session locks; pass a server, as in -dsn postgres://user:password@localhost/database")
+// UseSessionLocks registers the plugin for an example that needs session locks, which SQLite has only
+// with a lock table. The short heartbeat keeps the example from waiting long for a dead holder's lease.
+func UseSessionLocks(db *gorm.DB) error {
+	if db.Name() != "sqlite" {
+		return db.Use(applock.New())
 	}
-	return db, err
+	if err := db.Use(applock.New(applock.LockTable("applock_demo_locks"), applock.Heartbeat(500*time.Millisecond))); err != nil {
+		return err
+	}
+	return applock.MigrateLocks(db)
 }
 
 // Start runs this program in a role, until it is killed or its standard input closes with this process.

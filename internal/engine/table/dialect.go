@@ -42,6 +42,8 @@ type dialect struct {
 	begin []string
 	// autocommits is true if a statement outside a transaction commits.
 	autocommits string
+	// ddlCommits says that DDL ends the transaction.
+	ddlCommits bool
 	// keepsRowLocks says that a row stays locked although its write was undone.
 	keepsRowLocks bool
 	// transactional is a query with a row unless the table's writes cannot be rolled back. It takes

@@ -20,6 +20,7 @@ var mysqlDialect = &dialect{
 	// Without autocommit any earlier statement has opened a transaction, whose level cannot be set.
 	begin:         []string{"COMMIT", "SET TRANSACTION ISOLATION LEVEL READ COMMITTED", "START TRANSACTION"},
 	autocommits:   "@@autocommit = 1",
+	ddlCommits:    true,
 	keepsRowLocks: true,
 	transactional: "SELECT 1 FROM information_schema.tables WHERE table_schema = COALESCE(NULLIF(?, ''), DATABASE()) AND table_name = ? AND engine = 'InnoDB'",
 	upsert:        mysqlUpsert,

@@ -98,6 +98,13 @@ func each[T, U any](all []T, f func(T) U) []U {
 	return mapped
 }
 
+// Traits implements engine.Engine.
+func (e *Engine) Traits() engine.Traits {
+	traits := e.Engine.Traits()
+	traits.DDLFreesLocks = e.ddlCommits
+	return traits
+}
+
 // Effective implements engine.Locks.
 func (*Engine) Effective(lock.Mode) lock.Mode { return lock.Exclusive }
 

@@ -27,3 +27,10 @@ func Use(tb testing.TB, d *testdb.Database, db *gorm.DB, opts ...applock.Option)
 	require.NoError(tb, db.Use(applock.New(append([]applock.Option{applock.LockTable("")}, opts...)...)))
 	require.NoError(tb, applock.MigrateLocks(db))
 }
+
+// Skip skips a test that is about the server's own locks, if a table is wanted.
+func Skip(tb testing.TB, d *testdb.Database, reason string) {
+	if Wanted(d) {
+		tb.Skip("the lock table " + reason)
+	}
+}

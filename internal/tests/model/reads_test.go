@@ -73,7 +73,7 @@ func TestReadForShareTakesSharedNames(t *testing.T) {
 		tx := w.Begin(w.DB)
 		require.NoError(w, tx.Clauses(clause.Locking{Strength: clause.LockingStrengthShare}).First(&world.Line{}, 1).Error)
 		assert.True(w, w.Busy("invoice:1"))
-		assert.Equal(w, w.Engine == testdb.MySQL, w.Busy("invoice:1", applock.Shared), "only MySQL lacks the mode")
+		assert.Equal(w, w.Engine == testdb.MySQL || w.Table, w.Busy("invoice:1", applock.Shared), "only MySQL and the table lack the mode")
 	}, rowLockers...)
 }
 

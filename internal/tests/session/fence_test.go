@@ -76,6 +76,7 @@ func (conformance) DeposedLeaderNeverCommitsBesideItsSuccessor(w *world.World) {
 
 func (conformance) FenceHoldsAtEveryLevelAndInAnyOrder(w *world.World) {
 	needsSessionLocks(w)
+	w.SkipWithTable("cannot end a lease beside another writer", testdb.SQLite)
 	levels := []sql.IsolationLevel{sql.LevelDefault, sql.LevelRepeatableRead, sql.LevelSerializable}
 	if w.Babelfish {
 		levels = levels[:1]
@@ -99,6 +100,7 @@ func (conformance) FenceHoldsAtEveryLevelAndInAnyOrder(w *world.World) {
 
 func (conformance) SlotWithAFencedTransactionIsPassedOver(w *world.World) {
 	needsSessionLocks(w)
+	w.SkipWithTable("cannot end a lease beside another writer", testdb.SQLite)
 	two := applock.Slots(2)
 	h := w.LockSession(w.DB, "export", two)
 	require.NoError(w, w.DB.WithContext(context.WithoutCancel(h.Context())).Transaction(func(tx *gorm.DB) error {

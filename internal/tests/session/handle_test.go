@@ -20,7 +20,11 @@ import (
 	"github.com/gorm-applock/applock/internal/tests/world"
 )
 
-func needsSessionLocks(w *world.World) { w.SkipOn("it has no session locks", testdb.SQLite) }
+func needsSessionLocks(w *world.World) {
+	if !w.Table {
+		w.SkipOn("it has no session locks", testdb.SQLite)
+	}
+}
 
 // sessionBusy reports whether db is refused a session lock.
 func sessionBusy(w *world.World, db *gorm.DB, name string, opts ...applock.Option) bool {

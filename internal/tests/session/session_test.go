@@ -79,6 +79,7 @@ func TestHeartbeatKeepsAnIdleConnectionAlive(t *testing.T) {
 }
 
 func holderOf(w *world.World, name string) int64 {
+	w.SkipWithTable("has no session to kill")
 	if w.Babelfish { // it has no sys.dm_tran_locks
 		var id int64
 		require.NoError(w, w.Rival.Raw("SELECT pid FROM pg_catalog.pg_locks WHERE locktype = 'advisory'").Scan(&id).Error)

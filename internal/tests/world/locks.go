@@ -84,11 +84,7 @@ func LocalInfo(db *gorm.DB, name string) []applock.LockInfo {
 // AwaitServerWaiters returns once n sessions of the database wait for a lock.
 func (w *World) AwaitServerWaiters(n int) {
 	w.Helper()
-	count := w.Waiters
-	if w.Table {
-		count = w.RowWaiters
-	}
-	w.Await("waiters at the server", func() bool { return count(w) == n })
+	w.Await("waiters at the server", func() bool { return w.Waiters(w) == n })
 }
 
 // Held is applock.Held, which must not fail.

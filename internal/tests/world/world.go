@@ -147,6 +147,14 @@ func (w *World) SkipOn(reason string, engines ...testdb.Engine) {
 	}
 }
 
+// Waiters counts the sessions that the server shows waiting for a lock of the world's kind.
+func (w *World) Waiters(tb testing.TB) int {
+	if w.Table {
+		return w.RowWaiters(tb)
+	}
+	return w.Database.Waiters(tb)
+}
+
 // NeedsDistinctNames skips the test where all names are one lock.
 func (w *World) NeedsDistinctNames() { w.SkipOn("all names run in turn", testdb.SQLite) }
 
