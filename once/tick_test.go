@@ -173,5 +173,6 @@ func TestTickRefuses(t *testing.T) {
 		require.ErrorIs(t, err, applock.ErrInvalid)
 		require.ErrorContains(t, err, cause)
 	}
+	locktest.Skip(t, &testdb.Database{Engine: testdb.SQLite}, "gives SQLite session locks")
 	require.ErrorIs(t, tick(db, "report", midnight), applock.ErrUnsupported)
 }

@@ -78,6 +78,13 @@ func (h *Holder) admitAll(a *Attempt, try func([]lock.Lock) (engine.Answer, erro
 			return answer, nil
 		case answer.Granted():
 			return answer, nil
+		case answer.Again == engine.Later && a.oneLock(a.Owner):
+			if !h.stepAside(a, locks) {
+				return answer, a.Refusal(StageServer, answer)
+			} else if a.mayQueue() {
+				h.ticket, blocked = a.queue().Enter(a.Ctx, locks, a.Left())
+			}
+			continue
 		case answer.Code != engine.TimedOut || len(locks) == 0 || !locks[answer.At].NoWait || a.Left() == 0:
 			return answer, a.Refusal(StageServer, answer)
 		}

@@ -25,7 +25,7 @@ func (h *Holder) repeat(a *Attempt, locks []lock.Lock, try func([]lock.Lock) (en
 			return answer, err
 		case answer.Again == engine.Later:
 			pauses++
-			if a.Picks() || !h.Pause(a, locks, LeaseBackoff.Delay(pauses)) {
+			if a.Picks() || a.oneLock(a.Owner) || !h.Pause(a, locks, LeaseBackoff.Delay(pauses)) {
 				return answer, nil
 			}
 		case a.Left() == 0:
@@ -35,6 +35,13 @@ func (h *Holder) repeat(a *Attempt, locks []lock.Lock, try func([]lock.Lock) (en
 			}
 		}
 	}
+}
+
+// stepAside pauses outside the queue, where one lock stands for all names and so everybody would wait
+// behind h, even the lease's holder. It reports whether there is time for another try.
+func (h *Holder) stepAside(a *Attempt, locks []lock.Lock) bool {
+	h.ticket.Leave()
+	return h.Pause(a, locks, PollInterval)
 }
 
 // Pause has h wait for locks in this process, for up to d. It reports whether there is time for another try.

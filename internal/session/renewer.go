@@ -122,6 +122,7 @@ const minRenewalTime = 250 * time.Millisecond
 // renew tries once, for about a's heartbeat, and reports whether the database answered. A new term counts
 // from before the statement was sent, however late that arrives.
 func (r *renewer) renew(a *acquire.Attempt, leases []*lease) (answered bool) {
+	defer logPanic(a)
 	limit := min(max(a.Heartbeat, minRenewalTime), lock.CleanupTimeout)
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(a.Ctx), limit)
 	defer cancel()

@@ -46,7 +46,7 @@ func pinned(w *world.World, fn func(db *gorm.DB)) {
 }
 
 func (conformance) HandleOutlivesItsContext(w *world.World) {
-	if w.Engine == testdb.SQLite {
+	if w.Engine == testdb.SQLite && !w.Table {
 		_, ok, err := applock.TryLockSession(w.DB, "shard")
 		assert.False(w, ok)
 		assert.ErrorIs(w, err, applock.ErrUnsupported)

@@ -31,6 +31,7 @@ func TestLeasesAndTransactionsExcludeEachOther(t *testing.T) {
 		rival := world.Start(func() error { return applock.WithAppLock(w.Rival, "job", run) })
 		w.AwaitWaiters(w.DB, "job", 1)
 		w.AwaitWaiters(w.Rival, "job", 1)
+		assert.NoError(w, applock.WithAppLock(w.DB, "other", world.Nothing), "nor is a waiter for it")
 		assert.Zero(w, ran.Load())
 		require.NoError(w, h.Release())
 		require.NoError(w, <-own)
