@@ -88,16 +88,12 @@ func (s *statement) open(db *gorm.DB) error {
 	// A hook may count on a Lock scope for all that it does. It may also count on a *sql.Tx, so it gets the
 	// wrapper only where beginning again is common.
 	hooked := s.model.HasHooks(s.stmt, s.kind)
-	track := !gormx.InTransaction(db) && (plan.Incomplete || plan.Upsert() || (plan.NeedsRead() && !hooked)) && (!hooked || len(scopesOf(s.stmt)) == 0)
-	s.canBeginAgain, s.conditions = track, model.CountConditions(s.stmt)
+	s.canBeginAgain = !gormx.InTransaction(db) && (plan.Incomplete || plan.Upsert() || (plan.NeedsRead() && !hooked)) && (!hooked || len(scopesOf(s.stmt)) == 0)
+	s.conditions = model.CountConditions(s.stmt)
 	if narrowed, _ := s.locker.narrowed.Load(s.model); narrowed == true && plan.ByCondition() && plan.NeedsRead() && !hooked && !deletesAssociations(s.stmt, s.kind) {
 		plan = plan.Postponed() // or it would wait for rows that it will not touch
 	}
-	if err := s.enter(db, plan); err != nil || s.pool == nil || !track {
-		return err
-	}
-	s.tracked = s.t.Track(s.stmt)
-	return nil
+	return s.enter(db, plan)
 }
 
 func deletesAssociations(stmt *gorm.Statement, kind model.Kind) bool {
@@ -145,6 +141,9 @@ func (s *statement) enter(db *gorm.DB, plan *model.Plan) error {
 	// Another plugin's callback can panic where no wrapper sees it. Then the statement
 	// is dropped, and the garbage collector ends its transaction.
 	s.cleanup = runtime.AddCleanup(s, func(t *txn.Transaction) { go t.RollbackAbandoned() }, s.t)
+	if s.canBeginAgain && !s.ranSQL { // before Bind, so that the context's transaction is tracked too
+		s.tracked = s.t.Track(s.stmt)
+	}
 	s.t.Bind(a, s.stmt)
 	return nil
 }

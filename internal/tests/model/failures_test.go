@@ -14,6 +14,8 @@ import (
 	"gorm.io/gorm/clause"
 
 	"github.com/gorm-applock/applock"
+	"github.com/gorm-applock/applock/internal/engine"
+	"github.com/gorm-applock/applock/internal/engine/sqlserver"
 	"github.com/gorm-applock/applock/internal/testdb"
 	"github.com/gorm-applock/applock/internal/testdb/tdspeer"
 	"github.com/gorm-applock/applock/internal/tests/world"
@@ -60,6 +62,27 @@ func TestWriteThatBeginsAgainDoesItsWorkOnce(t *testing.T) {
 			assert.ElementsMatch(w, []int{1, 2}, idsOfItems(returned))
 		}
 	}, rowLockers...)
+}
+
+// A writer without locks moves the row that the upsert has found. The hook writes through the context.
+func TestWriteThatBeginsAgainLosesNoWriteOfAHook(t *testing.T) {
+	world.Each(t, func(w *world.World) {
+		w.CreateModels()
+		db := w.Pool(applock.JoinContext())
+		ctx := world.WithHook(w.Context(), func(name string, tx *gorm.DB) error {
+			if name == "after" {
+				return nil
+			}
+			wroteRows(w, 1, w.Rival.Create(&world.Line{ID: 9, InvoiceID: world.Ptr(2)}))
+			return db.WithContext(tx.Statement.Context).Exec("UPDATE stocks SET units = 6 WHERE shop = 1").Error
+		})
+		raced := builtValue(sync.OnceFunc(func() {
+			wroteRows(w, 1, w.Rival.Exec("UPDATE ? SET invoice_id = 1 WHERE id = 9", clause.Table{Name: "lines"}))
+		}))
+		upsert := clause.OnConflict{Columns: byID, DoUpdates: clause.Assignments(values{"amount": raced})}
+		err := db.WithContext(ctx).Clauses(upsert).Create(&world.Line{ID: 9, InvoiceID: world.Ptr(3)}).Error
+		assert.Equal(w, err == nil, countWhere(w, &world.Stock{}, "units = 6") == 1, "the hook's write stands or falls with the upsert: %v", err)
+	}, testdb.Postgres)
 }
 
 func TestFailureThatAHookIgnoresIsExplained(t *testing.T) {
@@ -161,4 +184,21 @@ func TestSQLServerRecordLockChecksTheRowItself(t *testing.T) {
 		sent += r.SQL + "\n"
 	}
 	assert.Regexp(t, `SELECT \*, .* FROM "invoices" WITH \(UPDLOCK\)`, sent)
+}
+
+// Babelfish has no MERGE, so this sends the fenced assignment in an update.
+func TestSQLServerFenceFailsOnARowThatIsNotHeld(t *testing.T) {
+	world.Each(t, func(w *world.World) {
+		createItems(w)
+		e, set := sqlserver.Engine{}, clause.Assignments(values{"amount": clause.Column{Table: "items", Name: "id"}})
+		held := e.OneOf([]string{"COALESCE(" + e.Fingerprint("items.box_id", true) + ", 'null')", "':'"}, []string{"1:"})
+		set = e.FenceUpsert(clause.OnConflict{DoUpdates: set}, clause.Column{Table: "items", Name: "id"}, held).DoUpdates
+		update := func(id int) *gorm.DB {
+			return w.Rival.Table("items").Where("id = ?", id).Clauses(set).Updates(values{})
+		}
+		wroteRows(w, 1, update(2))
+		err := update(3).Error
+		assert.True(w, engine.IsFenceError(err), err)
+		assert.Equal(w, 1, countWhere(w, &item{}, "amount = id"))
+	}, testdb.SQLServer)
 }
