@@ -101,7 +101,7 @@ func each[T, U any](all []T, f func(T) U) []U {
 // Traits implements engine.Engine.
 func (e *Engine) Traits() engine.Traits {
 	traits := e.Engine.Traits()
-	traits.DDLFreesLocks = e.ddlCommits
+	traits.LocksAreRows, traits.DDLFreesLocks = true, e.ddlCommits
 	return traits
 }
 

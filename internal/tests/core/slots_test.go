@@ -133,6 +133,7 @@ func (conformance) SlotHolderReadsWhatTheLastCommitted(w *world.World) {
 
 func TestSnapshotOfAFreeLockComesAfterItsGrantOnPostgres(t *testing.T) {
 	world.Each(t, func(w *world.World) {
+		w.SkipWithTable("calls no advisory function")
 		w.CreateCounter()
 		// The commit comes between the start of the lock statement and its try of the last candidate.
 		require.NoError(w, w.Rival.Exec(`CREATE SCHEMA slow; CREATE FUNCTION slow.pg_try_advisory_xact_lock(key bigint) RETURNS boolean
