@@ -16,7 +16,7 @@ import (
 	"github.com/gorm-applock/applock/internal/sqltable"
 )
 
-// LockTable, on [New], keeps locks as rows of a table instead of in one server's memory. They then
+// LockTable on [New] keeps locks as rows of a table instead of in one server's memory. They then
 // hold across the nodes of a cluster and behind any pooler, and SQLite gets session locks. table is
 // "name" or "schema.name"; "" is applock_locks. Create it with [MigrateLocks]. On SQL Server db.Use
 // returns [ErrUnsupported].
@@ -34,7 +34,7 @@ func LockTable(table string) Option {
 
 func lockTableName(name string) string { return cmp.Or(name, table.DefaultName) }
 
-// KeepServerLocks, on [New] with [LockTable], takes the server's lock before each row, and so excludes
+// KeepServerLocks on [New], with [LockTable], takes the server's lock before each row, and so excludes
 // processes that use either kind. To change kinds in a running service, deploy it to all processes in
 // between. If that step is skipped, old and new processes hold a name at once, and nothing reports it.
 func KeepServerLocks() Option {

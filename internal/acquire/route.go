@@ -11,7 +11,6 @@ import (
 
 	"github.com/gorm-applock/applock/internal/engine"
 	"github.com/gorm-applock/applock/internal/engine/dialect"
-	"github.com/gorm-applock/applock/internal/engine/table"
 	"github.com/gorm-applock/applock/internal/gormx"
 	"github.com/gorm-applock/applock/internal/lock"
 	"github.com/gorm-applock/applock/internal/queue"
@@ -60,7 +59,7 @@ func (p *Pool) HasSpareConnection() bool {
 type Pools struct {
 	// Comparing is held while dbresolver's sources are compared.
 	Comparing sync.Mutex
-	Table     table.Config
+	Table     dialect.Table
 	known     sync.Map
 }
 

@@ -50,7 +50,7 @@ func overTheLink(b *testing.B, d *testdb.Database) {
 		})[0]
 	}
 	for _, n := range []int{1, 1000} {
-		row(fmt.Sprintf("Extra round trips, %d names", n), "%.0f", trips(table, n)-trips(none, n))
+		row(fmt.Sprintf("Extra round trips, names: %d", n), "%.0f", trips(table, n)-trips(none, n))
 	}
 	proxy.SetLatency(time.Millisecond)
 	times := medianTimes(names("n", 1), 300, table, none)

@@ -33,8 +33,11 @@ func New(db *gorm.DB) (engine.Engine, error) {
 	return e, err
 }
 
+// Table is a plugin's choice of lock table.
+type Table = table.Config
+
 // WithTable is New for a plugin that may have a lock table. A Replacer takes the table's place too.
-func WithTable(db *gorm.DB, pool *sql.DB, config table.Config) (engine.Engine, error) {
+func WithTable(db *gorm.DB, pool *sql.DB, config Table) (engine.Engine, error) {
 	e, err := New(db)
 	if err != nil || config.Name == "" || db.Plugins[ReplacerName] != nil {
 		return e, err

@@ -62,7 +62,7 @@ func (e *Engine) checkTable(ctx context.Context, c *sqltable.Conn) error {
 	if e.transactional == "" || e.checked.Load() {
 		return nil
 	}
-	err := e.dialect.check(ctx, c, e.Name)
+	err := e.check(ctx, c, e.Name)
 	e.checked.Store(err == nil)
 	return err
 }

@@ -26,9 +26,12 @@ func TestLeasesAndTransactionsExcludeEachOther(t *testing.T) {
 		assert.ErrorIs(w, applock.WithAppLock(w.DB.WithContext(h.Context()), "job", w.MustNotRun), applock.ErrDeadlock)
 
 		var ran atomic.Int64
-		run := func(*gorm.DB) error { ran.Add(1); return nil }
-		own := world.Start(func() error { return applock.WithAppLock(w.DB, "job", run) })
-		rival := world.Start(func() error { return applock.WithAppLock(w.Rival, "job", run) })
+		wait := func(db *gorm.DB) <-chan error {
+			return world.Start(func() error {
+				return applock.WithAppLock(db, "job", func(*gorm.DB) error { ran.Add(1); return nil })
+			})
+		}
+		own, rival := wait(w.DB), wait(w.Rival)
 		w.AwaitWaiters(w.DB, "job", 1)
 		w.AwaitWaiters(w.Rival, "job", 1)
 		assert.NoError(w, applock.WithAppLock(w.DB, "other", world.Nothing), "nor is a waiter for it")
