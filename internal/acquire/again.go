@@ -41,7 +41,8 @@ func (h *Holder) repeat(a *Attempt, locks []lock.Lock, try func([]lock.Lock) (en
 // behind h, even the lease's holder. It reports whether there is time for another try.
 func (h *Holder) stepAside(a *Attempt, locks []lock.Lock) bool {
 	h.ticket.Leave()
-	return h.Pause(a, locks, PollInterval)
+	// Each try takes the write lock, which the holder needs to renew or release.
+	return h.Pause(a, locks, min(PollInterval+a.Spent(), LeaseBackoff.Limit))
 }
 
 // Pause has h wait for locks in this process, for up to d. It reports whether there is time for another try.

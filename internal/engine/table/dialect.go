@@ -103,7 +103,7 @@ func (e *Engine) exec(ctx context.Context, c engine.Conn, statement string, args
 	var failure error
 	defer c.Trace(ctx, time.Now(), statement, args, &failure)
 	failure = c.Tx.InTurn(func() error {
-		result, sent := c.Pool.ExecContext(ctx, statement, args...)
+		result, sent := c.Pool.ExecContext(e.forStatement(ctx), statement, args...)
 		if sent == nil {
 			rows, sent = result.RowsAffected()
 		}

@@ -24,7 +24,7 @@ func selectStanding(keys []lock.Key) string {
 
 // standing lists the lease rows that have not expired. It may be out of date, so it can only save a write.
 func (e *Engine) standing(ctx context.Context, c engine.Conn, keys []lock.Key) ([]string, error) {
-	return sqltable.Column[string](ctx, e.apart(c), selectStanding(keys))
+	return sqltable.Column[string](e.forStatement(ctx), e.apart(c), selectStanding(keys))
 }
 
 // Take implements engine.Leases.
@@ -140,7 +140,7 @@ func (s *statements) renewLocked(ctx context.Context, leases []engine.Lease) err
 		return nil
 	}
 	var writable bool
-	if err := s.c.Row(ctx, s.table.Render("SELECT {writable} LIMIT 1"), &writable); err != nil {
+	if err := s.c.Row(s.forStatement(ctx), s.table.Render("SELECT {writable} LIMIT 1"), &writable); err != nil {
 		return err
 	} else if !writable {
 		return engine.ErrReadOnly

@@ -63,9 +63,18 @@ func (s *statements) write(ctx context.Context, u upsert, mayWait bool) (outcome
 	return o, err
 }
 
+// forStatement lets an embedded database's statements run to their end. They are short, and a query that
+// a driver abandons can keep its snapshot, after which that connection never gets the write lock.
+func (e *Engine) forStatement(ctx context.Context) context.Context {
+	if e.Traits().Embedded {
+		return context.WithoutCancel(ctx)
+	}
+	return ctx
+}
+
 // keys returns the one column of a query.
 func (e *Engine) keys(ctx context.Context, c engine.Conn, query string) (ids []string, _ error) {
-	err := c.Query(ctx, e.table.Render(query), nil, func(rows *sql.Rows) error {
+	err := c.Query(e.forStatement(ctx), e.table.Render(query), nil, func(rows *sql.Rows) error {
 		ids = append(ids, "")
 		return rows.Scan(&ids[len(ids)-1])
 	})
@@ -75,7 +84,7 @@ func (e *Engine) keys(ctx context.Context, c engine.Conn, query string) (ids []s
 // numbers returns a query's second column by its first.
 func (e *Engine) numbers(ctx context.Context, c engine.Conn, query string) (map[string]int64, error) {
 	found := map[string]int64{}
-	return found, c.Query(ctx, e.table.Render(query), nil, func(rows *sql.Rows) error {
+	return found, c.Query(e.forStatement(ctx), e.table.Render(query), nil, func(rows *sql.Rows) error {
 		var id string
 		var n int64
 		err := rows.Scan(&id, &n)

@@ -80,7 +80,11 @@ func TestNoUpdateIsLostBetweenKindsAndPurges(t *testing.T) {
 func TestChoicesPassOverLeasedNames(t *testing.T) {
 	world.EachWithTable(t, func(w *world.World) {
 		slots := applock.Slots(2)
-		first := w.LockSession(w.Pool(), "a", slots, quick)
+		heartbeat := quick
+		if w.Engine == testdb.SQLite { // where the requests below keep the write lock from a renewal
+			heartbeat = slow
+		}
+		first := w.LockSession(w.Pool(), "a", slots, heartbeat)
 		ran, err := applock.WithFreeLocks(w.DB, []string{"c", "a", "b", "d"}, 2, func(_ *gorm.DB, taken []string) error {
 			assert.Equal(w, []string{"c", "b"}, taken)
 			if w.Engine != testdb.SQLite {
