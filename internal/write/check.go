@@ -21,8 +21,8 @@ func (l *rowLocks) check(pin bool) (err error) {
 	if l.checked, err = l.plan.Lookup(l.Engine); err != nil {
 		return err
 	}
-	if !l.repeatable && !l.Traits.OneLock && (l.Joined == nil || l.Traits.FirstReadFixesSnapshot) {
-		// The write must not find that its subquery has changed, or scan more rows than the check has locked.
+	if !l.Traits.OneLock {
+		// A subquery can change before the write, and change back before a later read could show it.
 		l.checked = l.checked.PickingBySubquery()
 	}
 	l.writes = l.t.Writes.Load()

@@ -250,7 +250,7 @@ func TestSubqueryThatGrowsIsNotHalfFollowed(t *testing.T) {
 		createItems(w)
 		require.NoError(w, w.Rival.Exec("CREATE TABLE wanted AS SELECT 1 AS id").Error)
 		grow := builtValue(sync.OnceFunc(func() { wroteRows(w, 2, w.Rival.Exec("INSERT INTO wanted VALUES (2), (3)")) }))
-		wroteRows(w, 3, w.DB.Model(&item{}).Where("id IN (SELECT id FROM wanted)").Update("amount", gorm.Expr("amount + ?", grow)))
-		assert.Equal(w, 3, countWhere(w, &item{}, "amount IN (41, 31, 21)"), "on its own it begins again")
+		wroteRows(w, 1, w.DB.Model(&item{}).Where("id IN (SELECT id FROM wanted)").Update("amount", grow))
+		assert.Equal(w, 1, countWhere(w, &item{}, "id = 1 AND amount = 1"), "as plain GORM would have at the check")
 	}, testdb.Postgres)
 }
