@@ -48,7 +48,7 @@ func (s Stack) find(pastObservers bool) (pc uintptr, place string) {
 
 func isPlumbing(frame runtime.Frame) bool {
 	in := func(prefix string) bool { return strings.HasPrefix(frame.Function, prefix) }
-	if strings.HasSuffix(frame.File, "_test.go") || in(module+"/examples/") {
+	if strings.HasSuffix(frame.File, "_test.go") || in(module+"/examples/") || in(module+"/applockhttp.") { // whose caller is only the server's loop
 		return false
 	}
 	return in(module+".") || in(module+"/") || in("gorm.io/") || in("runtime.")

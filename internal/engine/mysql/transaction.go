@@ -32,7 +32,9 @@ func (m *Engine) CheckOpen(ctx context.Context, c engine.Conn, failure error) er
 	}
 	for _, probe := range probes {
 		_, err := c.Pool.ExecContext(ctx, probe)
-		if err != nil && ctx.Err() == nil && !errors.Is(err, sql.ErrTxDone) {
+		if err != nil && m.Classify(err) == engine.Transient { // Galera reports a lost conflict at the next statement
+			return lock.Wrap(txstate.ErrEndedByServer, err)
+		} else if err != nil && ctx.Err() == nil && !errors.Is(err, sql.ErrTxDone) {
 			return txstate.ErrEndedByServer
 		} else if err != nil {
 			return err
