@@ -63,7 +63,7 @@ func (g granting) Begin(ctx context.Context, c engine.Conn, wait time.Duration, 
 	return g.defaults.Begin(ctx, c, wait, begin)
 }
 
-func (granting) CurrentReads(context.Context, engine.Conn, sql.IsolationLevel) (func(string) (string, bool), error) {
+func (granting) CurrentReads(context.Context, engine.Conn, sql.IsolationLevel, bool) (func(string) (string, bool), error) {
 	return nil, nil
 }
 

@@ -44,6 +44,8 @@ type Grant struct {
 	Acquired int
 	// Protects is set if a function or statement relies on the lock, which must then stay.
 	Protects bool
+	// stale is set while every request for the lock has allowed a stale snapshot.
+	stale bool
 }
 
 // NewHolder lists a holder in the attempt's pool until its End. open says whether its locks
@@ -66,7 +68,8 @@ func (h *Holder) setAsking(locks []lock.Lock) {
 	h.asking, h.asked = locks, time.Now()
 }
 
-// Add notes that the attempt was granted locks, and reports whether any is new to h.
+// Add notes that the attempt was granted locks, and reports whether any is new to h, or has so far
+// been held only with a stale snapshot.
 func (h *Holder) Add(a *Attempt, locks []lock.Lock) (anyNew bool) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
@@ -76,8 +79,10 @@ func (h *Holder) Add(a *Attempt, locks []lock.Lock) (anyNew bool) {
 	for _, l := range locks {
 		g, held := h.grants[l.Key]
 		if !held {
-			g.Mode, anyNew = l.Mode, true
+			g.Mode, g.stale = l.Mode, true
 		}
+		anyNew = anyNew || g.stale
+		g.stale = g.stale && a.AllowStale
 		g.Mode = g.Mode.Combine(l.Mode)
 		if a.Releasable {
 			g.Acquired++

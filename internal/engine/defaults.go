@@ -46,7 +46,7 @@ func (Defaults) CheckOpen(context.Context, Conn, error) error { return nil }
 func (Defaults) Reset(_ context.Context, _ Conn, e Ended) bool { return e.Clean() }
 
 // CurrentReads implements [RowReader].
-func (Defaults) CurrentReads(context.Context, Conn, sql.IsolationLevel) (func(string) (string, bool), error) {
+func (Defaults) CurrentReads(context.Context, Conn, sql.IsolationLevel, bool) (func(string) (string, bool), error) {
 	return nil, nil
 }
 

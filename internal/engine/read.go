@@ -19,7 +19,8 @@ type RowReader interface {
 	// CurrentReads is for a transaction that has read before it was granted a lock. If its plain reads
 	// may miss what the last holder committed, it returns a function that rewrites a statement to read
 	// current rows, and reports whether it could. level is the one that the transaction began with.
-	CurrentReads(ctx context.Context, c Conn, level sql.IsolationLevel) (rewrite func(string) (string, bool), err error)
+	// onlyWrote says that it has read only if one of its writes has.
+	CurrentReads(ctx context.Context, c Conn, level sql.IsolationLevel, onlyWrote bool) (rewrite func(string) (string, bool), err error)
 	// MayHaveSkipped reports whether a write that affected so many rows can have left out some
 	// that its check has locked. More rows than matched before show that a subquery has changed.
 	MayHaveSkipped(affected, matched int64) bool

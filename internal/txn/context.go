@@ -61,7 +61,7 @@ func (t *Transaction) Bind(a *acquire.Attempt, stmt *gorm.Statement) {
 		return
 	}
 	t.Share()
-	db := stmt.DB.WithContext(stmt.Context) // a copy, as the statement changes
+	db := stmt.WithContext(stmt.Context) // a copy, as the statement changes
 	c := &txContext{Context: stmt.Context, before: stmt.Context, t: t, a: a, pool: stmt.ConnPool, callbacks: db.Callback().Create(),
 		pools: sync.OnceValue(func() map[*sql.DB]bool { return gormx.SameDatabase(db, a.DB) })}
 	if a.BindContext != nil {

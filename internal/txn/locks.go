@@ -85,6 +85,8 @@ func (t *Transaction) observed(a *acquire.Attempt, ask func() (engine.Answer, er
 func (t *Transaction) sendJoined(a *acquire.Attempt, candidates []lock.Lock) (engine.Answer, error) {
 	t.acquiring.Lock() // or two goroutines would both take a name that is released once
 	defer t.acquiring.Unlock()
+	t.SetAsking(true)
+	defer t.SetAsking(false)
 	ctx, cancel := a.ServerContext()
 	defer cancel()
 	r := engine.Request{Locks: candidates, Joined: true}

@@ -97,10 +97,10 @@ func (t *Transaction) CheckOpen(pool gorm.ConnPool, failure error) error {
 }
 
 // CurrentReads implements txstate.Holder.
-func (t *Transaction) CurrentReads(pool gorm.ConnPool, level sql.IsolationLevel) (func(string) string, error) {
+func (t *Transaction) CurrentReads(pool gorm.ConnPool, level sql.IsolationLevel, onlyWrote bool) (func(string) string, error) {
 	ctx, cancel := lock.CleanupContext(t.first.Ctx)
 	defer cancel()
-	rewrite, err := t.Pool.Engine.CurrentReads(ctx, t.first.On(pool), level)
+	rewrite, err := t.Pool.Engine.CurrentReads(ctx, t.first.On(pool), level, onlyWrote)
 	if rewrite == nil || err != nil {
 		return nil, err
 	}

@@ -11,7 +11,7 @@ type savepoints struct {
 	afterCommit []func()
 	taken       bool
 	// marks are the savepoints that were set after the first function or since the transaction was
-	// shared, oldest first.
+	// shared or locked, oldest first.
 	marks []mark
 }
 
@@ -19,7 +19,7 @@ type mark struct {
 	name string
 	// keep is how many functions a rollback to the savepoint keeps.
 	keep int
-	// goroutine has set the savepoint, in a shared transaction. overrun says that another has used the transaction since.
+	// goroutine has set the savepoint, in a shared or locked transaction. overrun says that another has used the transaction since.
 	goroutine string
 	overrun   bool
 }
@@ -63,14 +63,14 @@ func runInOrder(fns []func()) {
 var savepointSQL = regexp.MustCompile(`(?is)^(?:\s|/\*.*?\*/|--[^\n]*\n)*(savepoint|save|release|rollback)\b` +
 	`(?:\s+(?:work|transaction|tran)\b)?(?:\s+to\b)?(?:\s+savepoint\b)?\s*["'\[\x60]?([^\s;"'\]\x60]*)`)
 
-var errOverrun = errors.New("a nested transaction was rolled back while another goroutine used the same context's transaction, " +
-	"which would have undone that one's work; use a context's transaction from one goroutine at a time, or applock.Detach")
+var errOverrun = errors.New("a nested transaction was rolled back while another goroutine used the same transaction, " +
+	"which would have undone that one's work; nest from one goroutine at a time, or give a goroutine applock.Detach(ctx)")
 
 // NoteSavepoint follows a statement that has succeeded, and drops the functions that it rolled back.
 // If it has undone another goroutine's writes, the whole transaction is rolled back.
 func (r *Record) NoteSavepoint(statement string) error {
 	r.mu.Lock()
-	overrun := r.savepoints.note(statement, r.sharing != nil)
+	overrun := r.savepoints.note(statement, r.followsGoroutines())
 	r.mu.Unlock()
 	if !overrun {
 		return nil

@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"runtime"
+	"slices"
 	"strings"
 	"time"
 
@@ -30,19 +31,35 @@ func (r *Record) Share() {
 	}
 }
 
+// SetAsking says whether a request for locks is under way.
+func (r *Record) SetAsking(asking bool) {
+	r.mu.Lock()
+	r.asking = asking
+	r.mu.Unlock()
+	if asking {
+		r.noteUse() // the request may need no statement
+	}
+}
+
 // noteUse notes that this goroutine does something that a rollback to a savepoint may undo. Even a
-// query can write, or take a lock.
+// query can write, or take a lock. Outside a context, a goroutine that neither locks nor nests counts
+// as part of the nested call that is running, as in GORM.
 func (r *Record) noteUse() {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if r.sharing == nil || len(r.savepoints.marks) == 0 {
+	if len(r.savepoints.marks) == 0 || !r.followsGoroutines() {
 		return
 	}
 	id := GoroutineID()
+	if r.sharing == nil && !r.asking && !slices.ContainsFunc(r.savepoints.marks, func(m mark) bool { return m.goroutine == id }) {
+		return
+	}
 	for i, m := range r.savepoints.marks {
 		r.savepoints.marks[i].overrun = m.overrun || m.goroutine != "" && m.goroutine != id
 	}
 }
+
+func (r *Record) followsGoroutines() bool { return r.sharing != nil || r.holder != nil }
 
 // GoroutineID reads the first line of a stack trace. Code inside a nested db.Transaction may use the
 // same context as code beside it, so nothing else tells the two apart.

@@ -10,14 +10,15 @@ import (
 type snapshot struct {
 	// started is set by a statement that may have fixed the snapshot, and late by a lock after that.
 	started, late bool
-	// used is set by any statement.
-	used bool
+	// used is set by any statement, and afterWrite by a lock after that.
+	used, afterWrite bool
 	// rewrite makes a read current. It is nil if reads are anyway, or if the engine has not been asked.
 	rewrite func(string) string
 	asked   bool
 }
 
-// writeSQL matches statements that do not start a snapshot: whatever they read, they lock.
+// writeSQL matches statements that lock whatever they read, and so start no snapshot, unless through a
+// trigger or a stored function.
 var writeSQL = regexp.MustCompile(`(?is)^(?:\s|/\*.*?\*/)*(?:(?:insert|update|delete|replace|savepoint|release|rollback)\b|set\s+(?:@|names|session|local|\w+\s*=))`)
 
 // NoteRead notes a plain read that did not pass the wrapper.
@@ -31,7 +32,7 @@ func (r *Record) NoteRead() {
 func (r *Record) NoteNewLock() {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	r.snapshot.late = r.snapshot.started
+	r.snapshot.late, r.snapshot.afterWrite = r.snapshot.started, r.snapshot.used
 }
 
 // prepareRead notes a statement that may read, and returns what to send for it. The caller has the turn.
@@ -40,17 +41,17 @@ func (r *Record) prepareRead(query string) (string, error) {
 	r.snapshot.used = true
 	s, holder := r.snapshot, r.holder
 	r.mu.Unlock()
-	if s.started && !s.late || writeSQL.MatchString(query) {
+	if s.started && !s.late && s.rewrite == nil || writeSQL.MatchString(query) {
 		return query, nil
 	}
 	r.NoteRead()
-	if s.late && !s.asked {
-		rewrite, err := holder.CurrentReads(r.tx, r.level)
+	if (s.late || s.afterWrite) && !s.asked {
+		rewrite, err := holder.CurrentReads(r.tx, r.level, !s.late)
 		if err != nil {
 			return "", err
 		}
 		r.mu.Lock()
-		r.snapshot.rewrite, r.snapshot.asked, s.rewrite = rewrite, true, rewrite
+		r.snapshot.rewrite, r.snapshot.asked, s.rewrite = rewrite, s.late || rewrite != nil, rewrite
 		r.mu.Unlock()
 	}
 	if s.rewrite == nil {

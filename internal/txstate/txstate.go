@@ -47,7 +47,7 @@ type Holder interface {
 	// CheckOpen returns an error if the transaction has not survived failure.
 	CheckOpen(pool gorm.ConnPool, failure error) error
 	// CurrentReads is the engine's, and gets the transaction's isolation level.
-	CurrentReads(pool gorm.ConnPool, level sql.IsolationLevel) (rewrite func(string) string, err error)
+	CurrentReads(pool gorm.ConnPool, level sql.IsolationLevel, onlyWrote bool) (rewrite func(string) string, err error)
 	// IsStale reports whether a statement has failed because of the transaction's snapshot.
 	IsStale(err error) bool
 	// Reset removes what outlives the transaction, and reports whether the connection is fit for reuse.
@@ -96,6 +96,7 @@ type Record struct {
 	cause      error
 	snapshot   snapshot
 	savepoints savepoints
+	asking     bool
 	// sharing is set once the transaction travels in a context.
 	sharing *sharing
 }

@@ -48,7 +48,10 @@ func (h *fakeHolder) CheckOpen(_ gorm.ConnPool, failure error) error {
 	return ErrEndedByServer
 }
 
-func (*fakeHolder) CurrentReads(gorm.ConnPool, sql.IsolationLevel) (func(string) string, error) {
+func (*fakeHolder) CurrentReads(_ gorm.ConnPool, _ sql.IsolationLevel, onlyWrote bool) (func(string) string, error) {
+	if onlyWrote {
+		return nil, nil
+	}
 	return strings.ToUpper, nil
 }
 

@@ -55,39 +55,57 @@ func lockSubqueries(sql string) string {
 
 // CurrentReads asks for the session's level if the transaction has none of its own. Below repeatable
 // read each statement has a new snapshot, and above it each read locks.
-func (m *Engine) CurrentReads(ctx context.Context, c engine.Conn, level sql.IsolationLevel) (rewrite func(string) (string, bool), err error) {
+func (m *Engine) CurrentReads(ctx context.Context, c engine.Conn, level sql.IsolationLevel, onlyWrote bool) (rewrite func(string) (string, bool), err error) {
 	fixed := level == sql.LevelRepeatableRead
+	if !fixed && level != sql.LevelDefault {
+		return nil, nil
+	}
+	stored, err := m.storedPrograms(ctx, c)
+	if err != nil || onlyWrote && !stored.readInWrites {
+		return nil, err
+	}
 	if level == sql.LevelDefault {
 		err = c.Row(ctx, "SELECT /*M! @@tx_isolation */ /*!50720 @@transaction_isolation */ = 'REPEATABLE-READ'", &fixed)
 	}
 	if err != nil || !fixed {
 		return nil, err
 	}
-	opaque, err := m.viewsAndFunctions(ctx, c)
 	return func(statement string) (string, bool) {
 		locked, current := lockRead(statement)
-		return locked, current && !slices.ContainsFunc(word.FindAllString(strings.ToLower(statement), -1), func(name string) bool { return opaque[name] })
-	}, err
+		return locked, current && !slices.ContainsFunc(word.FindAllString(strings.ToLower(statement), -1), func(name string) bool { return stored.opaque[name] })
+	}, nil
 }
 
-// viewsAndFunctions lists, for as long as a survey lasts, what may read the snapshot even inside a locking read.
-func (m *Engine) viewsAndFunctions(ctx context.Context, c engine.Conn) (map[string]bool, error) {
+// programs describes a database's views, stored functions and triggers.
+type programs struct {
+	// opaque has the names of those that may read the snapshot even inside a locking read.
+	opaque map[string]bool
+	// readInWrites is set if a write may start the snapshot.
+	readInWrites bool
+}
+
+// storedPrograms remembers its answer for as long as a survey lasts.
+func (m *Engine) storedPrograms(ctx context.Context, c engine.Conn) (*programs, error) {
 	s := cmp.Or(m.last.Load(), &place{server: &server{}}).server
-	if known := s.opaque.Load(); known != nil {
-		return *known, nil
+	if known := s.programs.Load(); known != nil {
+		return known, nil
 	}
-	names := map[string]bool{}
-	err := c.Query(ctx, `SELECT table_name FROM information_schema.VIEWS WHERE table_schema = DATABASE()
-UNION SELECT routine_name FROM information_schema.ROUTINES WHERE routine_schema = DATABASE() AND routine_type = 'FUNCTION'`, nil, func(rows *sql.Rows) error {
+	found := &programs{opaque: map[string]bool{}}
+	err := c.Query(ctx, `SELECT table_name, FALSE FROM information_schema.VIEWS WHERE table_schema = DATABASE()
+UNION SELECT routine_name, TRUE FROM information_schema.ROUTINES WHERE routine_schema = DATABASE() AND routine_type = 'FUNCTION'
+UNION SELECT '', TRUE FROM information_schema.TRIGGERS WHERE trigger_schema = DATABASE()
+AND COALESCE(LOWER(action_statement) REGEXP 'select|call', TRUE)`, nil, func(rows *sql.Rows) error {
 		var name string
-		err := rows.Scan(&name)
-		names[strings.ToLower(name)] = true
+		var inWrites bool
+		err := rows.Scan(&name, &inWrites)
+		found.opaque[strings.ToLower(name)] = true
+		found.readInWrites = found.readInWrites || inWrites
 		return err
 	})
 	if err == nil {
-		s.opaque.Store(&names)
+		s.programs.Store(found)
 	}
-	return names, err
+	return found, err
 }
 
 var (

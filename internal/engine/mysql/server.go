@@ -21,7 +21,7 @@ type server struct {
 	at     time.Time
 	// replicates says that it applies another server's changes.
 	replicates bool
-	opaque     atomic.Pointer[map[string]bool]
+	programs   atomic.Pointer[programs]
 }
 
 // surveyLasts is how soon a change is noticed that no lock statement can see for itself.

@@ -23,7 +23,7 @@ func (Engine) Traits() engine.Traits {
 
 func (Engine) Needed(_, neverGranted []lock.Lock) []lock.Lock { return neverGranted }
 
-// CheckOpen's BEGIN, if it succeeds, gives the rollback that must follow something to end.
+// CheckOpen sends a BEGIN which, if it succeeds, gives the rollback that must follow something to end.
 func (Engine) CheckOpen(ctx context.Context, c engine.Conn, _ error) error {
 	if _, err := c.Pool.ExecContext(context.WithoutCancel(ctx), "BEGIN"); err == nil {
 		return txstate.ErrEndedByServer

@@ -96,7 +96,7 @@ func (Engine) AsText(columnType string) string {
 }
 
 // CurrentReads can do nothing at SNAPSHOT level, where the server itself refuses to write a row that has changed.
-func (Engine) CurrentReads(_ context.Context, _ engine.Conn, level sql.IsolationLevel) (func(string) (string, bool), error) {
+func (Engine) CurrentReads(_ context.Context, _ engine.Conn, level sql.IsolationLevel, _ bool) (func(string) (string, bool), error) {
 	if level != sql.LevelSnapshot {
 		return nil, nil
 	}
