@@ -176,6 +176,12 @@ linters:
             - golang.org/x/text
     misspell:
       ignore-rules: [cancelled, cancelling]
+  exclusions:
+    rules:
+      # The interfaces of package engine document these methods.
+      - path: ^internal/engine/(mysql|postgres|sqlite|sqlserver)/
+        linters: [revive]
+        text: exported method Engine\.\w+ should have comment
 issues:
   max-same-issues: 0
 formatters:

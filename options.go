@@ -169,8 +169,8 @@ func MaxLocks(n int) Option {
 	return setting(func(c *config) { c.MaxLocks = n })
 }
 
-// Heartbeat sets how often a session lock is checked, and how long a check may take. A loss is
-// noticed within two heartbeats. If d is too short, a brief network delay counts as a loss. The
+// Heartbeat sets how often a session lock is checked, or its lease renewed, and how long that may take.
+// A loss is noticed within two heartbeats. If d is too short, a brief network delay counts as a loss. The
 // default is 2 s.
 func Heartbeat(d time.Duration) Option {
 	if d <= 0 {
