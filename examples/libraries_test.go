@@ -36,9 +36,9 @@ func TestGenTakesALock(t *testing.T) {
 		return err
 	}
 	locked := coupons.Clauses(applock.Lock("coupon:1", applock.Timeout(0)))
-	require.NoError(t, applock.WithAppLock(rival, "coupon:1", func(*gorm.DB) error {
+	require.NoError(t, applock.WithAppLock(rival, "coupon:1", func(tx *gorm.DB) error {
 		assert.ErrorIs(t, use(locked), applock.ErrTimeout)
-		return nil
+		return tx.Take(&coupon{}).Error
 	}))
 	require.NoError(t, use(coupons.Clauses(applock.Lock("coupon:1"))))
 	assert.Len(t, recorder.Requests(), 2)
