@@ -124,7 +124,7 @@ func TestNamesFromGinsContext(t *testing.T) {
 		}
 		return nil
 	}})
-	router.POST("/", func(c *gin.Context) { c.Set("tenant", "acme") }, applockgin.Wrap(lock), func(c *gin.Context) {
+	handle := func(c *gin.Context) {
 		var id int
 		if c.ShouldBindJSON(&id) != nil {
 			c.AbortWithStatus(204) // without names, as if we were not there
@@ -132,9 +132,16 @@ func TestNamesFromGinsContext(t *testing.T) {
 		}
 		mode, _ := applock.Held(applockgin.Tx(c), "acme:"+strconv.Itoa(id))
 		c.String(200, mode.String())
-	})
+	}
+	idempotent := s.Once()
+	router.Use(func(c *gin.Context) { c.Set("tenant", "acme") })
+	router.POST("/", applockgin.Wrap(lock), handle)
+	router.POST("/two-wraps", applockgin.Wrap(idempotent), applockgin.Wrap(lock), handle)
+	router.POST("/one-wrap", applockgin.Wrap(func(next http.Handler) http.Handler { return idempotent(lock(next)) }), handle)
 	s.Start(router)
-	require.Equal(t, "Exclusive", s.Send(t.Context(), "/", "", "7").Body)
+	for _, path := range []string{"/", "/two-wraps", "/one-wrap"} {
+		require.Equal(t, "Exclusive", s.Send(t.Context(), path, path, "7").Body, path)
+	}
 	require.Equal(t, 204, s.Post("/", "").Status)
 }
 

@@ -14,6 +14,9 @@ func Call(ctx context.Context, next http.Handler, w http.ResponseWriter, r *http
 	inner := r.WithContext(ctx)
 	if body != nil {
 		inner.Body = io.NopCloser(bytes.NewReader(body))
+		// A framework's context may still have r, and an inner Names that found no body there would lock nothing.
+		defer func(spent io.ReadCloser) { r.Body = spent }(r.Body)
+		r.Body = io.NopCloser(bytes.NewReader(body))
 	}
 	defer func() {
 		// The server cleans up only after the request that it made.
