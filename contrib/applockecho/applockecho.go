@@ -20,6 +20,9 @@ import (
 // The transaction rolls back if the handler returns an error or panics, and nothing is stored for
 // the key. If the handler wrote a status of 400 or more, that answer is sent. Otherwise outer
 // middleware or the HTTPErrorHandler renders the error.
+//
+// Put Wrap after middleware that calls c.Error and returns nil, such as echo's Logger. Wrap cannot
+// tell such an error from an answer, so only its status counts, and oncehttp commits a 4xx.
 func Wrap(middleware func(http.Handler) http.Handler) echo.MiddlewareFunc {
 	return func(next echo.HandlerFunc) echo.HandlerFunc {
 		return func(c echo.Context) error {
