@@ -46,6 +46,8 @@ type request struct {
 	cause error
 	// anyLeased says that a lease was in the way, and saved that the savepoint applock_rows is set.
 	anyLeased, saved bool
+	// evicted says that a lease was cleared away. Its holder committed without writing the name's row.
+	evicted bool
 }
 
 func (e *Engine) lockRows(ctx context.Context, c engine.Conn, r engine.Request) (engine.Answer, error) {
@@ -178,7 +180,7 @@ func (q *request) takeOne(ctx context.Context, l lock.Lock) (outcome, error) {
 	if !stands {
 		o, err = q.write(ctx, upsert{ids: rowsOf(l.Key), evicts: true}, mayWait)
 	}
-	q.anyLeased = q.anyLeased || o == leased
+	q.anyLeased, q.evicted = q.anyLeased || o == leased, q.evicted || o == written
 	return o, err
 }
 
@@ -283,7 +285,8 @@ func (e *Engine) lockBoth(ctx context.Context, c engine.Conn, r engine.Request) 
 		if answer.Code == engine.Granted {
 			answer.Code = server.Code
 		}
-		answer.Warning = server.Warning
+		// A holder that has only the server's lock writes no row by which to judge the snapshot.
+		answer.Warning, answer.AfterSnapshot = server.Warning, server.AfterSnapshot
 		// The server would pick the same candidates again, though others may be free in the table.
 		if answer.Code != engine.TimedOut || answer.Again == engine.AtOnce || server.Taken == nil || len(server.Taken) == len(r.Locks) {
 			return answer, nil

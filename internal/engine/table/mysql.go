@@ -10,6 +10,7 @@ import (
 	"github.com/gorm-applock/applock/internal/engine"
 	"github.com/gorm-applock/applock/internal/engine/mysql"
 	"github.com/gorm-applock/applock/internal/lock"
+	"github.com/gorm-applock/applock/internal/txstate"
 )
 
 var mysqlDialect = &dialect{
@@ -34,11 +35,21 @@ var mysqlDialect = &dialect{
 
 var errRolledBack = fmt.Errorf("%w: a name is busy, and with innodb_rollback_on_timeout that ends the transaction; turn it off", lock.ErrUnsupported)
 
+var errCommitted = fmt.Errorf("%w: an earlier statement, such as DDL, has committed the transaction, so with LockTable it can hold no lock; "+
+	"run DDL outside the transaction", lock.ErrUnsupported)
+
 // mysqlUpsert starts a new row's count at random, so that it cannot pass for a purged one.
 func mysqlUpsert(ctx context.Context, s *statements, u upsert) (outcome, error) {
+	// Outside a transaction the rows would be free again at once. Only MariaDB can tell within the statement.
+	committed := "FALSE"
+	if mysql.IsMariaDB(s.c.Config.Dialector) {
+		committed = "(@@in_transaction = 0 AND @@autocommit = 1)"
+	} else if err := s.checkOpen(ctx); err != nil {
+		return failed, err
+	}
 	var rows strings.Builder
 	// An administrator can write on a read-only server.
-	fmt.Fprintf(&rows, "('%s',%[2]d,%[2]d + "+overflow+",{seconds})", u.ids[0], s.stamp, "NOT {writable}")
+	fmt.Fprintf(&rows, "('%s',%[2]d,%[2]d + "+overflow+",{seconds})", u.ids[0], s.stamp, "NOT {writable} OR "+committed)
 	rest := fmt.Sprintf("',%[1]d,%[1]d,{seconds})", s.stamp)
 	for _, id := range u.ids[1:] {
 		rows.WriteString(",('" + id + rest)
@@ -51,16 +62,31 @@ func mysqlUpsert(ctx context.Context, s *statements, u upsert) (outcome, error) 
 	if o != busy && o != leased {
 		return o, err
 	}
-	var writable, rollsBack bool
-	switch err := s.c.Row(ctx, "SELECT "+mysql.Writable+", @@innodb_rollback_on_timeout LIMIT 1", &writable, &rollsBack); {
+	var writable, rollsBack, ended bool
+	switch err := s.c.Row(ctx, "SELECT "+mysql.Writable+", @@innodb_rollback_on_timeout, "+committed+" LIMIT 1", &writable, &rollsBack, &ended); {
 	case err != nil:
 		return failed, err
 	case !writable:
 		return failed, engine.ErrReadOnly
 	case o == busy && rollsBack:
 		return failed, errRolledBack
+	case ended:
+		return failed, errCommitted
 	}
 	return o, err
+}
+
+// checkOpen asks once a request about a caller's transaction, in which DDL is not refused before the first lock.
+func (s *statements) checkOpen(ctx context.Context) error {
+	if s.open || s.c.Tx == nil || s.c.Tx.BegunBy() != txstate.Caller {
+		return nil
+	}
+	err := s.c.Tx.InTurn(func() error { return s.CheckOpen(ctx, s.c, nil) })
+	s.open = err == nil
+	if errors.Is(err, txstate.ErrEndedByServer) {
+		return lock.Wrap(errCommitted, err)
+	}
+	return err
 }
 
 // mysqlWithin waits a second at most, because InnoDB goes on waiting for a client that has left.

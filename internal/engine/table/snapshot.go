@@ -119,7 +119,7 @@ func (q *request) countWrites(ctx context.Context, locks []lock.Lock) (map[strin
 }
 
 // isFresh reports whether the snapshot has all that the last holders of the rows committed. If it lacks a
-// row, the transaction commits that, so that the next one can tell.
+// row, or has a lease, the transaction commits its rows, so that the next one can tell.
 func (q *request) isFresh(ctx context.Context, before map[string]int64) (bool, error) {
 	fresh := true
 	if before != nil {
@@ -129,7 +129,7 @@ func (q *request) isFresh(ctx context.Context, before map[string]int64) (bool, e
 		}
 		for _, id := range each(lock.Keys(q.taken), ID) {
 			writes, existed := before[id]
-			fresh, q.unproven = fresh && after[id] == writes+1, q.unproven || !existed
+			fresh, q.unproven = fresh && after[id] == writes+1, q.unproven || !existed || q.evicted
 		}
 	}
 	if !q.unproven || q.AllowStale {

@@ -28,6 +28,8 @@ type statements struct {
 	waited   bool
 	// passes says that a busy row is passed over for another, so that a mistake costs little.
 	passes bool
+	// open says that the server has confirmed the transaction.
+	open bool
 }
 
 func (e *Engine) on(c engine.Conn, wait time.Duration) *statements {

@@ -2,6 +2,7 @@ package table_test
 
 import (
 	"bufio"
+	"database/sql/driver"
 	"fmt"
 	"io"
 	"os"
@@ -124,4 +125,23 @@ func TestBothKindsLoseNoUpdateBesideEither(t *testing.T) {
 		}))
 		assert.NoError(w, applock.WithAppLocks(server, []string{"a", "b"}, world.Nothing, world.NoWait))
 	})
+}
+
+func TestBothKindsReadWhatAHolderWithoutTheTableCommitted(t *testing.T) {
+	world.EachWithTable(t, func(w *world.World) {
+		w.CreateCounter()
+		server := w.Open(w)
+		require.NoError(w, server.Use(applock.New()))
+		w.Wrap = func(c driver.Connector) driver.Connector { return earlySnapshot{c} }
+		both := w.Pool(applock.KeepServerLocks())
+		w.AwaitFree("counter") // or the waiter would begin again, for its new row
+		var waiter <-chan error
+		require.NoError(w, applock.WithAppLock(server, "counter", func(tx *gorm.DB) error {
+			waiter = world.Start(func() error { return applock.WithAppLock(both, "counter", world.Increment) })
+			w.Await("a waiter for the server's lock", func() bool { return w.Database.Waiters(w) == 1 })
+			return world.Increment(tx)
+		}))
+		require.NoError(w, <-waiter)
+		assert.Equal(w, 2, w.Total())
+	}, testdb.MySQL)
 }

@@ -8,6 +8,7 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"gorm.io/driver/mysql"
 	"gorm.io/gorm"
 
 	"github.com/gorm-applock/applock"
@@ -137,4 +138,29 @@ func TestDDLDoesNotFreeALockUnseen(t *testing.T) {
 			return nil
 		}))
 	})
+}
+
+func TestLockAfterDDLIsRefused(t *testing.T) {
+	world.EachWithTable(t, func(w *world.World) {
+		w.CreateCounter()
+		// Without the server's version, the plugin sends what it would to MySQL.
+		asMySQL, err := gorm.Open(mysql.New(mysql.Config{Conn: world.SQLDB(w, w.Open(w)), SkipInitializeWithVersion: true}), &gorm.Config{Logger: w.DB.Logger})
+		require.NoError(w, err)
+		require.NoError(w, asMySQL.Use(applock.New(applock.LockTable(""))))
+		for _, db := range []*gorm.DB{w.DB, asMySQL} {
+			h := w.LockSession(db, "job")
+			for _, take := range []func(*gorm.DB) error{
+				func(tx *gorm.DB) error { return applock.Acquire(tx, []string{"a", "b"}) },
+				func(tx *gorm.DB) error { return applock.WithAppLock(tx, "a", world.Nothing) },
+				applock.Fence,
+			} {
+				require.NoError(w, db.WithContext(h.Context()).Transaction(take))
+				assert.ErrorIs(w, db.WithContext(h.Context()).Transaction(func(tx *gorm.DB) error {
+					require.NoError(w, tx.Exec("TRUNCATE TABLE counters").Error)
+					return take(tx)
+				}), applock.ErrUnsupported)
+			}
+			require.NoError(w, h.Release())
+		}
+	}, testdb.MySQL)
 }

@@ -5,6 +5,7 @@ import (
 	"database/sql"
 	"database/sql/driver"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -206,4 +207,31 @@ func TestTimeoutThatEndsTheTransactionGrantsNothing(t *testing.T) {
 	w.AwaitWaiters(w.DB, "b", 1)
 	release()
 	assert.NoError(w, <-waiter)
+}
+
+// The end of a lease does not write the name's row, by which a waiter judges its snapshot.
+func TestWaiterReadsWhatALeasesHolderCommitted(t *testing.T) {
+	world.EachWithTable(t, func(w *world.World) {
+		w.CreateCounter()
+		single := w.Pool() // which cannot find out what the server does
+		world.SQLDB(w, single).SetMaxOpenConns(1)
+		pools := []*gorm.DB{single}
+		if w.Engine == testdb.MySQL {
+			w.Wrap = func(c driver.Connector) driver.Connector { return earlySnapshot{c} }
+			pools = append(pools, w.Pool())
+		}
+		for i, db := range pools {
+			h := w.LockSession(w.DB, "job", applock.Heartbeat(time.Hour))
+			expire(w, w.Rival)
+			var waiter <-chan error
+			require.NoError(w, fenced(h.Context(), w.DB, func(tx *gorm.DB) error {
+				waiter = world.Start(func() error { return applock.WithAppLock(db, "job", world.Increment, world.RepeatableRead) })
+				w.AwaitServerWaiters(1)
+				return world.Increment(tx)
+			}))
+			require.NoError(w, <-waiter)
+			assert.Equal(w, 2*(i+1), w.Total())
+			assert.ErrorIs(w, h.Release(), applock.ErrLockLost)
+		}
+	}, servers...)
 }
