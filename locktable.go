@@ -106,5 +106,5 @@ func (c call) onConnection(ctx context.Context, use func(engine.Conn) error) err
 
 // Token returns a number that grows with each new holder of the innermost session lock of ctx. Send it
 // with a write to another system, which can then refuse a lower one from a holder that has been deposed.
-// It returns false without [LockTable], or if ctx has no session lock.
+// With [Slots], each slot has its own numbers. It returns false without [LockTable], or if ctx has no session lock.
 func Token(ctx context.Context) (int64, bool) { return session.Token(ctx) }

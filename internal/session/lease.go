@@ -163,7 +163,7 @@ func (l *lease) release() {
 	for failures := 0; ; failures++ {
 		stood, err := l.end(ctx, h.attempt)
 		switch {
-		case err == nil && (stood || failures > 0): // a release that got no answer may have ended it
+		case err == nil && stood:
 			return
 		case err == nil || isPermanent(err) || !acquire.Sleep(ctx, releaseBackoff.Delay(failures)):
 			h.lose(cmp.Or(err, errLeaseEnded))

@@ -169,8 +169,10 @@ func (e *Engine) changeOne(ctx context.Context, c engine.Conn, update string) (f
 }
 
 // Release leaves the name's row to the next holder, as a transaction that waits for the name may have locked it.
+// It also finds a lease that an unanswered Release has ended.
 func (e *Engine) Release(ctx context.Context, c engine.Conn, l engine.Lease) (bool, error) {
-	return e.changeOne(ctx, c, "UPDATE {table} {key} SET expires_at = 0, used_at = {seconds} WHERE "+stand(l))
+	return e.changeOne(ctx, c, fmt.Sprintf("UPDATE {table} {key} SET writes = writes + 1, expires_at = 0, used_at = {seconds} "+
+		"WHERE id = '%s' AND lease = %d AND revoked = 0 AND (expires_at > {now} OR expires_at = 0)", LeaseID(l.Key), l.ID))
 }
 
 // Fence writes, so that a cluster lets only this transaction or the next holder's commit.

@@ -55,6 +55,29 @@ func TestLeaseSurvivesItsConnections(t *testing.T) {
 	}, servers...)
 }
 
+func TestReleaseOnACutConnectionReportsASuccessor(t *testing.T) {
+	world.EachWithTable(t, func(w *world.World) {
+		w, proxy := w.BehindProxy()
+		h := w.LockSession(w.DB, "job", slow)
+		require.NoError(w, w.Rival.Exec("UPDATE applock_locks SET expires_at = 1 WHERE expires_at > 0").Error, "as if the server's clock had jumped")
+		next := w.LockSession(w.Rival, "job", slow)
+		proxy.Cut()
+		assert.ErrorIs(w, h.Release(), applock.ErrLockLost)
+		assert.NoError(w, next.Release())
+	}, servers...)
+}
+
+func TestReleaseThatGotNoAnswerIsNoLoss(t *testing.T) {
+	world.EachWithTable(t, func(w *world.World) {
+		w, proxy := w.BehindProxy()
+		h := w.LockSession(w.DB, "job", slow)
+		cut := proxy.CutAtCommit(true)
+		assert.NoError(w, h.Release())
+		<-cut
+		assert.False(w, w.Busy("job"))
+	}, servers...)
+}
+
 func TestCutOffHolderStopsBeforeItsSuccessorStarts(t *testing.T) {
 	world.EachWithTable(t, func(w *world.World) {
 		w, proxy := w.BehindProxy()

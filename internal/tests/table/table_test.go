@@ -133,6 +133,12 @@ func TestDDLDoesNotFreeALockUnseen(t *testing.T) {
 			} else {
 				assert.NoError(w, err)
 			}
+			if w.Engine == testdb.MySQL {
+				for _, statement := range []string{"-- why\nCREATE TABLE t (n int)", "# why\nDROP TABLE IF EXISTS t", "/*!40000 DROP TABLE IF EXISTS t */", "COMMIT", "begin", "START TRANSACTION", "ROLLBACK"} {
+					assert.ErrorIs(w, tx.Exec(statement).Error, applock.ErrUnsupported, statement)
+				}
+			}
+			assert.ErrorIs(w, tx.Transaction(func(*gorm.DB) error { return world.ErrBoom }), world.ErrBoom)
 			assert.NoError(w, tx.Exec("CREATE TEMPORARY TABLE scratch (n int)").Error)
 			assert.True(w, w.Busy("a"))
 			return nil
