@@ -148,11 +148,16 @@ func TestTickIgnoresALaggingReplica(t *testing.T) {
 func TestStoredFormatOfATick(t *testing.T) {
 	testdb.Each(t, func(t *testing.T, d *testdb.Database) {
 		db := prepare(t, d)
+		if d.Engine == testdb.SQLite { // which has session locks only with the table
+			db = d.Open(t)
+			require.NoError(t, db.Use(applock.New(applock.LockTable(""))))
+			require.NoError(t, applock.MigrateLocks(db))
+		}
 		requireTick(t, true, db, "eu:report", midnight.In(time.FixedZone("", 3600)))
 		_, found, err := once.Peek[*int](db, once.DefaultTable, once.Op{Resource: "cron:eu%3Areport", ID: "2026-03-01T00:00:00Z"})
 		require.NoError(t, err)
 		require.True(t, found)
-	}, servers...)
+	})
 }
 
 func TestTickRefuses(t *testing.T) {

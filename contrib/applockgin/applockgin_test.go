@@ -159,12 +159,13 @@ func TestGinsOwnContextJoinsOrIsWarnedOf(t *testing.T) {
 		s, router := testweb.New(t, testdb.New(t, testdb.SQLite), opts...), gin.New()
 		router.Use(func(g *gin.Context) {
 			g.Next()
-			assert.NoError(t, s.DB.WithContext(g).Exec("SELECT 1").Error, "outer middleware gets no ended transaction")
+			assert.NoError(t, s.DB.WithContext(context.WithoutCancel(g)).Exec("SELECT 1").Error, "outer middleware gets no ended transaction")
 		})
 		router.ContextWithFallback = c.fallback
 		router.POST("/", applockgin.Wrap(s.Once()), func(g *gin.Context) {
 			if c.joins {
-				s.Write(g, s.DB.WithContext(g))
+				ctx := context.WithoutCancel(g) // the driver may call Done late, which is not safe on any gin.Context
+				s.Write(ctx, s.DB.WithContext(ctx))
 			}
 			g.Status(500)
 		})
