@@ -3,9 +3,12 @@
 package applockecho
 
 import (
+	"bytes"
 	"cmp"
 	"context"
+	"errors"
 	"net/http"
+	"runtime/debug"
 
 	"github.com/labstack/echo/v4"
 	"gorm.io/gorm"
@@ -17,12 +20,9 @@ import (
 // hides the handler's error from the transaction. Config.Names and Config.Scope get the route's
 // parameters from the request's PathValue, and the rest from [Context].
 //
-// The transaction rolls back if the handler returns an error or panics, and nothing is stored for
-// the key. If the handler wrote a status of 400 or more, that answer is sent. Otherwise outer
+// The transaction rolls back if the handler returns an error, calls c.Error or panics, and nothing
+// is stored for the key. If the handler wrote a status of 400 or more, that answer is sent. Otherwise outer
 // middleware or the HTTPErrorHandler renders the error.
-//
-// Put Wrap after middleware that calls c.Error and returns nil, such as echo's Logger. Wrap cannot
-// tell such an error from an answer, so only its status counts, and oncehttp commits a 4xx.
 func Wrap(middleware func(http.Handler) http.Handler) echo.MiddlewareFunc {
 	return func(next echo.HandlerFunc) echo.HandlerFunc {
 		return func(c echo.Context) error {
@@ -42,14 +42,26 @@ func Wrap(middleware func(http.Handler) http.Handler) echo.MiddlewareFunc {
 				inner := echo.NewResponse(w, c.Echo())
 				inner.Status = outer.Status
 				c.SetResponse(inner)
+				rendered := false
+				inner.Before(func() { rendered = inError() })
 				err := next(c)
-				if err == nil && !inner.Committed && Tx(c) != nil {
+				if err == nil && rendered && Tx(c) != nil {
+					return errRendered
+				} else if err == nil && !inner.Committed && Tx(c) != nil {
 					inner.WriteHeader(cmp.Or(inner.Status, http.StatusOK))
 				}
 				return err
 			})
 		}
 	}
+}
+
+var errRendered = errors.New("applockecho: the answer came from c.Error, so the transaction was rolled back")
+
+// inError reports whether the caller runs under c.Error. Echo's Logger calls that and returns nil.
+// Only the stack shows it, as a wrapper around c would break assertions to a service's own context type.
+func inError() bool {
+	return bytes.Contains(debug.Stack(), []byte("labstack/echo/v4.(*context).Error("))
 }
 
 type contextKey struct{}

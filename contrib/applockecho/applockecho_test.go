@@ -34,6 +34,7 @@ var handlers = map[string]echo.HandlerFunc{
 	"http-error":      func(echo.Context) error { return echo.NewHTTPError(409, "taken") },
 	"rendered-later":  func(echo.Context) error { return errDeclined },
 	"rendered-inside": func(c echo.Context) error { c.Error(echo.ErrNotFound); return echo.ErrNotFound },
+	"logged":          middleware.LoggerWithConfig(middleware.LoggerConfig{Output: io.Discard})(func(echo.Context) error { return echo.ErrNotFound }),
 	"error-after-201": func(c echo.Context) error { return errors.Join(c.String(201, "paid"), errDeclined) },
 	"panic":           func(c echo.Context) error { _ = c.String(201, "paid"); panic("boom") },
 }
@@ -67,6 +68,7 @@ func TestEcho(t *testing.T) {
 			"500": {Status: 500, Body: "failed"}, "error": {Status: 500, Body: internal}, "panic": {Status: 500, Body: internal},
 			"rendered-later": {Status: 402, Body: "declined"}, "error-after-201": {Status: 402, Body: "declined"},
 			"http-error":      {Status: 409, Body: `{"message":"taken"}` + "\n"},
+			"logged":          {Status: 404, Body: `{"message":"Not Found"}` + "\n"},
 			"rendered-inside": {Status: 404, Body: `{"message":"Not Found"}` + "\n"},
 		},
 	}.Test(t)
