@@ -213,10 +213,10 @@ func TestLateRelayCannotOverwriteItsSuccessor(t *testing.T) {
 			testdb.Each(t, func(t *testing.T, d *testdb.Database) {
 				db := open(t, d)
 				add(t, db, outbox.Message{Key: "k"})
-				expired, resume, recorded := newInbox(), make(chan struct{}), make(chan struct{}, 10)
+				begun, resume, recorded := newInbox(), make(chan struct{}), make(chan struct{}, 10)
 				stopLate := start(t, db, func(ctx context.Context, m outbox.Message) error {
+					begun <- m // at once, so that the successor is ready before a second lease ends the attempt
 					<-ctx.Done()
-					expired <- m
 					select {
 					case <-resume:
 					case <-t.Context().Done():
@@ -227,7 +227,7 @@ func TestLateRelayCannotOverwriteItsSuccessor(t *testing.T) {
 						recorded <- struct{}{}
 					}
 				}))
-				first := receive(t, expired)
+				first := receive(t, begun)
 
 				taken, finish := newInbox(), make(chan struct{})
 				start(t, db, func(ctx context.Context, m outbox.Message) error {
@@ -250,7 +250,7 @@ func TestLateRelayCannotOverwriteItsSuccessor(t *testing.T) {
 				letters, err := outbox.DeadLetters(db, 1)
 				require.NoError(t, err)
 				require.Equal(t, "the successor's", letters[0].LastError)
-				require.Empty(t, expired, "the late relay took its own message again")
+				require.Empty(t, begun, "the late relay took its own message again")
 			})
 		})
 	}
