@@ -4,9 +4,11 @@ import (
 	"bufio"
 	"context"
 	"fmt"
+	"go/version"
 	"os"
 	"os/exec"
 	"path/filepath"
+	"runtime"
 	"testing"
 	"time"
 
@@ -55,6 +57,9 @@ func TestBesideTheRelayOfEachRelease(t *testing.T) {
 	}
 	for format, commit := range map[string]string{"v1": "27e5a04", "v2": "ff9a79f"} {
 		t.Run(commit, func(t *testing.T) {
+			if format == "v1" && version.Compare(runtime.Version(), "go1.26") < 0 {
+				t.Skip("that release needs Go 1.26")
+			}
 			program := buildRelease(t, commit)
 			testdb.Each(t, func(t *testing.T, d *testdb.Database) {
 				createReleased(t, d, format)

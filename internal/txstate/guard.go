@@ -44,7 +44,7 @@ func (r *Record) noteOutcome(db *gorm.DB) {
 		r.NoteError(db.Error)
 		db.Error = r.explainStale(db.Error)
 	} else if rows, ok := db.Statement.Dest.(*sql.Rows); ok && rows != nil {
-		r.noteRows(rows.Err)
+		r.noteRows(r.failureOf(rows))
 	} else if _, ok := db.Statement.Dest.(*sql.Row); ok && takesRowLocks.MatchString(db.Statement.SQL.String()) {
 		r.NoteError(errRowUnseen)
 	}

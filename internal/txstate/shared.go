@@ -2,6 +2,7 @@ package txstate
 
 import (
 	"context"
+	"database/sql"
 	"fmt"
 	"runtime"
 	"slices"
@@ -68,6 +69,24 @@ func GoroutineID() string {
 	runtime.Stack(line[:], false)
 	id, _, _ := strings.Cut(strings.TrimPrefix(string(line[:]), "goroutine "), " ")
 	return id
+}
+
+// failureOf returns what gives the error of rows later. Only their own goroutine may ask them, so
+// another has the server asked.
+func (r *Record) failureOf(rows *sql.Rows) func() error {
+	r.mu.Lock()
+	shared := r.sharing != nil
+	r.mu.Unlock()
+	if !shared {
+		return rows.Err
+	}
+	owner := GoroutineID()
+	return func() error {
+		if GoroutineID() != owner {
+			return errRowUnseen
+		}
+		return rows.Err()
+	}
 }
 
 var errRowsOpen = fmt.Errorf("%w: the context's transaction has had rows open for %s, and its connection can run one statement at a time; "+

@@ -12,7 +12,7 @@ import (
 var ErrEndedByServer = errors.New("the server has ended the transaction, by a rollback or by the implicit commit of DDL")
 
 // errRowUnseen stands for a failure that may have happened, as a sql.Row keeps the error of its Scan to itself.
-var errRowUnseen = errors.New("a statement run with Row failed")
+var errRowUnseen = errors.New("a statement run with Row or Rows failed")
 
 // InTurn calls send while no other statement runs, and notes its failure before the next can start.
 // Goroutines may share a transaction, and a second statement would break a connection that has rows

@@ -116,6 +116,8 @@ func TestLeaderIsElectedPastAFrozenFirstHost(t *testing.T) {
 		require.NoError(w, err)
 		query := dsn.Query()
 		query.Set("connect_timeout", "6") // longer than a candidate's other steps
+		// Older versions of pgx give two ports of one address a single timeout.
+		query.Set("host", "127.0.0.1,::ffff:127.0.0.1")
 		dsn.RawQuery = query.Encode()
 		both.DSN = dsn.String()
 		terms := candidate(w, world.New(w.T, both).DB)

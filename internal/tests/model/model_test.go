@@ -311,9 +311,9 @@ func TestModelWithoutLocksPaysAlmostNothing(t *testing.T) {
 			w := world.New(t, testdb.New(t, e))
 			w.CreateCounter()
 			allocations := func(db *gorm.DB) float64 {
-				runs := make([]float64, 7)
+				runs := make([]float64, 200) // the least is exact, though the race detector empties pools at random
 				for i := range runs {
-					runs[i] = testing.AllocsPerRun(50, func() { require.NoError(t, db.Model(&world.Counter{ID: 1}).Update("total", 1).Error) })
+					runs[i] = testing.AllocsPerRun(1, func() { require.NoError(t, db.Model(&world.Counter{ID: 1}).Update("total", 1).Error) })
 				}
 				return slices.Min(runs)
 			}
