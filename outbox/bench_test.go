@@ -73,7 +73,8 @@ func rowsRead(tb testing.TB, n int) float64 {
 	require.NoError(tb, pool.Close()) // a session reports its counts when it ends
 	var updated, read int
 	require.Eventually(tb, func() bool {
-		err = db.Raw("SELECT n_tup_upd, seq_tup_read + (SELECT CAST(SUM(idx_tup_read) AS bigint) FROM pg_stat_user_indexes) FROM pg_stat_user_tables").Row().Scan(&updated, &read)
+		err = db.Raw("SELECT n_tup_upd, seq_tup_read + (SELECT CAST(SUM(idx_tup_read) AS bigint) FROM pg_stat_user_indexes i WHERE i.relid = t.relid) "+
+			"FROM pg_stat_user_tables t WHERE relname = 'applock_outbox'").Row().Scan(&updated, &read)
 		return err != nil || updated >= 2*n
 	}, patience, 10*time.Millisecond)
 	require.NoError(tb, err)

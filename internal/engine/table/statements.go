@@ -4,6 +4,7 @@ import (
 	"context"
 	"database/sql"
 	"errors"
+	"fmt"
 	"time"
 
 	"github.com/gorm-applock/applock/internal/engine"
@@ -139,6 +140,8 @@ func (s *statements) beginOwn(ctx context.Context) error {
 	answer, err := s.Engine.Engine.Acquire(ctx, s.c, engine.Request{Wait: max(s.wait, time.Second)})
 	if err == nil && !answer.Granted() {
 		return errWriterBusy
+	} else if errors.Is(err, context.DeadlineExceeded) {
+		return fmt.Errorf("waiting for the database's write lock: %w", err)
 	}
 	return err
 }
