@@ -14,6 +14,9 @@ import (
 // [ErrNoTransaction].
 //
 // After [ErrTimeout] the transaction is still usable. After [ErrDeadlock] you must roll it back.
+//
+// A rollback to a savepoint may release the locks that were taken after it; request them again. A
+// nested [WithAppLock] locks before its savepoint, so its lock stays even if it fails.
 func Acquire(tx *gorm.DB, resources []string, opts ...Option) error {
 	c, err := newCall(tx, resources, opts, callKind{releasable: true})
 	switch {

@@ -26,6 +26,9 @@ import (
 // still holds the connection. They run on another goroutine, and a panic goes to GORM's logger.
 // Commit waits for them for up to five seconds, or until somebody starts to wait for a connection
 // of the pool, so it may return before they have run.
+//
+// With [Retry], only the functions of the attempt that committed run. Savepoints are seen only if
+// they go through tx, one statement to a call; those of a stored procedure are not.
 func AfterCommit(tx *gorm.DB, fn func()) error {
 	c, err := newCall(tx, nil, nil, callKind{})
 	switch {

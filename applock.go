@@ -17,6 +17,10 @@ import (
 // the lock stays until fn returns. A failed statement, a lost connection or the end of your own
 // transaction can release the lock earlier. Nothing is committed then either, so keep effects
 // outside the database out of fn.
+//
+// Return every statement's error. Once the server has rolled the transaction back, later statements
+// and the call fail. On MySQL and SQLite the plugin can miss a rollback that was caused by SQL sent
+// straight to tx.Statement.ConnPool.
 func WithAppLock(db *gorm.DB, resource string, fn func(tx *gorm.DB) error, opts ...Option) error {
 	return WithAppLocks(db, []string{resource}, fn, opts...)
 }

@@ -20,6 +20,9 @@ import (
 // On each source of the database it takes a random name as a transaction's lock, and as a session
 // lock where there can be one. If the pool has a spare connection, Check requests the same name on it,
 // and returns [ErrUnsupported] if that is granted too.
+//
+// It does not check that the models' tables exist. Call it after you have registered every other
+// plugin.
 func Check(db *gorm.DB, models ...any) error {
 	p, err := pluginOf(db)
 	if err != nil {

@@ -20,6 +20,14 @@ import (
 // plugin leaves GORM's ConnPool as it is.
 //
 // Statements, errors and sql.DB.Driver stay the driver's. Inside sql.Conn.Raw, use [DriverConn].
+//
+// With dbresolver, open each source this way. No round trip is saved with lib/pq, behind Pgpool-II,
+// or if another GORM plugin has wrapped the ConnPool. To detect Pgpool-II, a PostgreSQL pool sends
+// SHOW pool_version once, which otherwise leaves one error in the server's log.
+//
+// GORM's postgres driver does not configure a pool that it did not open. In place of its
+// PreferSimpleProtocol, set pgx's DefaultQueryExecMode. To read timestamp columns in a time zone,
+// register a pgtype.TimestampCodec in stdlib.OptionAfterConnect.
 func Connector(c driver.Connector) driver.Connector { return txstate.Connector(c, dialect.MayRollBack) }
 
 // DriverConn returns the driver's own connection for the argument of sql.Conn.Raw's function,

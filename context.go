@@ -25,6 +25,10 @@ import (
 //
 // The plugin wraps GORM's ConnPool under this option, and so sees every commit: AfterCommit works in
 // your own transactions too.
+//
+// ConnPool is then no *sql.DB, nor a *sql.Tx in a transaction that you begin. db.DB() still works,
+// but SQL that you send through it does not join. A table with dbresolver Sources of its own counts
+// as another database: its statements do not join, and there is one warning. Give it only Replicas.
 func JoinContext() Option {
 	return pluginSetting("JoinContext", func(c *config) { c.JoinContext = true })
 }

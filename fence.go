@@ -18,6 +18,12 @@ import (
 //
 // The next holder waits for tx only if it takes the name as a session lock, with a version of
 // applock that has Fence. On MySQL, and with [LockTable], the fenced transactions of one lock run one at a time.
+//
+// Fence costs two round trips, and waits for its turn for at most the default [Timeout]. It locks
+// name + ":%fence" in tx, for which the next holder waits; that name never changes, and is exempt
+// from [StrictOrder]. An open fenced transaction therefore makes the name busy for
+// [TryLockSession], also in [Shared] mode. A rollback to a savepoint from before Fence may undo it.
+// If tx and the lock are in different databases, it returns [ErrUnsupported].
 func Fence(tx *gorm.DB) error {
 	c, err := newCall(tx, nil, nil, callKind{})
 	if err == nil && c.Engine.Leases() == nil {

@@ -17,6 +17,8 @@ import (
 // made, so fn must check that each still needs doing.
 //
 // SQLite has one lock, so there one worker runs at a time and the others find nothing free.
+//
+// The list has at most [MaxLocks] names; pass a longer one in pages.
 func WithFreeLocks(db *gorm.DB, resources []string, limit int, fn func(tx *gorm.DB, taken []string) error, opts ...Option) (ran bool, err error) {
 	c, err := newCall(db, resources, opts, callKind{free: true})
 	switch {

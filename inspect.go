@@ -55,6 +55,8 @@ type LockInfo struct {
 //
 // If the server cannot be asked, or a grant or setting is missing, it returns what it could
 // learn together with an error that says so.
+//
+// A [Slots] holder is listed under its slot's name. Inspect gives a silent server 5 s.
 func Inspect(db *gorm.DB, resources ...string) ([]LockInfo, error) {
 	return inspect(db, resources, nil)
 }

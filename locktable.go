@@ -28,6 +28,27 @@ import (
 // connection. Its holder stops after four without a renewal.
 //
 // Rows and the server's locks do not exclude each other: see [KeepServerLocks].
+//
+// Add the schema if connections differ in search_path, as two tables do not exclude each other. Set
+// Heartbeat so that three of them outlast a restart of the server. Leases and tokens survive a
+// crash or a failover only if commits do. The clocks of a cluster's nodes must agree within a
+// heartbeat, and not jump by more. Further limits:
+//
+//   - On Galera, the holder of a session lock that reads from several nodes needs wsrep_sync_wait.
+//   - On MySQL, DDL commits, so DDL or COMMIT under a transaction's lock is ErrUnsupported, as is a
+//     lock after DDL. Use [WithSessionLock].
+//   - InnoDB frees no row early. A transaction that goes on after a refusal may keep other names of
+//     that request until it ends. After the rollback of a name's first use, its next holder may
+//     hold up other new names.
+//   - MySQL, unlike MariaDB, waits a second for a busy name even in a try, and a lock costs three
+//     round trips, or five in a transaction that you began.
+//   - On SQLite, a write transaction that lasts three heartbeats can end every lease with
+//     [ErrLockLost]. An open transaction that asks for a leased name is refused at once.
+//
+// The table's format never changes. A name's row has the key id: the first 32 hexadecimal digits of
+// the SHA-256 of the principal, a zero byte and the name. For "invoice:481" under "public" that is
+// 9e7d4de1745be2c6b6e28a1cfcaa4dc8. The rows of its lease and its fence have "l" and "p" before
+// that key.
 func LockTable(table string) Option {
 	return pluginSetting("LockTable", func(c *config) { c.plugin.locker.Pools.Table.Name = lockTableName(table) })
 }

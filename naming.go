@@ -16,6 +16,24 @@ import (
 //
 // Names are compared exactly, but a column may ignore case or trailing spaces. Name the row's key, not
 // the user's spelling: "SAVE10" and "save10" can be one coupon, and are two locks.
+//
+// Text is put in Unicode NFC, with "%" as "%25" and ":" as "%3A". An integer is decimal, and a
+// []byte is hexadecimal. A UUID is a 16-byte array whose String has a UUID's shape, also in a type
+// like uuid.NullUUID, and is that string in lower case. You need not use Name: any 1 to 4,096 bytes
+// of valid UTF-8 without NUL are a name.
+//
+// Other programs can share a lock, because what the server sees never changes either. Hashes are
+// over UTF-8.
+//
+//   - SQL Server sees a name of up to 255 UTF-16 units unchanged. Of a longer one it sees the first
+//     167 units, with U+FFFD for a split surrogate pair, and then the padded standard Base64 of the
+//     name's SHA-512. To take several ASCII names in the plugin's order, sort them with COLLATE
+//     Latin1_General_BIN2.
+//   - PostgreSQL sees the first 8 bytes of the name's SHA-256, as a signed little-endian number:
+//     "invoice:481" is -434184930257367911. A [Principal] other than "public" is hashed in front,
+//     with a NUL after it.
+//   - MySQL sees the SHA-256 of DATABASE(), NUL, the principal, NUL and the name, in lower-case
+//     hexadecimal: "invoice:481" in the database billing starts with d06d73739ced6367.
 func Name(kind string, parts ...any) string {
 	var name strings.Builder
 	name.WriteString(lock.Text(kind))

@@ -13,6 +13,9 @@ import (
 // Observer receives an [Event] for each step of a lock request. Register it with [Observe]. It must
 // be quick and safe for concurrent use, and should ignore unknown kinds of event. It is called on
 // the requesting goroutine, except that [EventEnd] may come on another.
+//
+// Locks may be held during the call. A call that fails before its request, as with a bad name or an
+// ended context, sends no event.
 type Observer interface {
 	Observe(ctx context.Context, e Event)
 }

@@ -28,6 +28,9 @@ import (
 // An option that a call ignores is no error. GORM's logger gets one warning, unless it is a default.
 // [Held] and [Release] use only [Principal] and [Slots]. [ReportOnly], [JoinContext] and [BindContext]
 // belong on New alone.
+//
+// MaxLocks, StrictOrder, AllowStaleSnapshot, Observe and Intercept also apply to later requests on
+// the call's tx. Other options, and all those of a session lock, apply to one request.
 type Option interface{ apply(*config) error }
 
 type config struct {
@@ -104,6 +107,12 @@ const Forever = lock.Forever
 //
 // Timeout(0) does not wait for a lock, and only the context limits its wait for a connection.
 // Timeout([Forever]) waits until the context ends.
+//
+// The server's own limit on statements can end the wait sooner, which is also ErrTimeout. If the
+// server does not answer, the plugin gives up 1.5 s after the timeout, or after 5 s with
+// Timeout(0). It then rolls the transaction back, even your own, because it cannot know which locks
+// were granted. On MySQL a timeout may come a second late. On SQLite with cache=shared it may come
+// 1.5 s late, and Timeout(0) may take 5 s.
 func Timeout(d time.Duration) Option {
 	if d < 0 && d != Forever {
 		return invalidOption("Timeout(%s) is negative; use 0 for no wait, or Forever", d)
@@ -115,6 +124,9 @@ func Timeout(d time.Duration) Option {
 // with growing pauses. It applies only if the plugin began the transaction and knows that it rolled
 // back. It runs fn again, so fn must be safe to repeat. It never repeats a statement's hooks. The
 // default is 0.
+//
+// The pauses double from 10 ms to 1 s, and jitter takes off up to half. Each attempt has a new
+// [Timeout]. For a scope, a model's write or a session lock, only the lock request is repeated.
 func Retry(n int) Option {
 	if n < 0 {
 		return invalidOption("Retry(%d) is negative", n)
@@ -148,6 +160,18 @@ func Isolation(level sql.IsolationLevel) Option {
 // Without it, on PostgreSQL, a new name in a transaction that is already open is [ErrStaleSnapshot],
 // and a transaction that the plugin begins takes its snapshot after the grant. On MySQL, once a name
 // is taken after the transaction's first read, its later queries are sent as locking reads.
+//
+// For that late snapshot on PostgreSQL, the plugin waits for the locks, commits the empty
+// transaction while it keeps them, and begins another. A SET LOCAL from before the lock would be
+// lost. If a plugin that wraps GORM's pool may have sent one, the call is ErrStaleSnapshot. If a
+// database/sql driver sends one with BEGIN, the plugin cannot see it: set the value in fn, or pass
+// this option, which keeps the first transaction.
+//
+// On MySQL a snapshot also starts at the check of an upsert with model locks, and at any write if
+// the database has a stored function or a trigger that reads. A procedure, a stored function and a
+// view still read the old snapshot; GORM's logger gets one warning. The plugin does not see SQL
+// that you send to a *sql.Tx yourself, nor a trigger that information_schema hides from your
+// account.
 func AllowStaleSnapshot() Option {
 	return setting(func(c *config) { c.AllowStale, c.given = true, c.given|allowStaleOption })
 }

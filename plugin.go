@@ -23,6 +23,16 @@ type Plugin struct {
 
 // New returns the plugin, for db.Use. The options are defaults, which a call can override. A
 // [Mode], [Also] or [Slots] cannot be a default; db.Use then returns [ErrInvalid].
+//
+// Register it after other plugins, but before dbresolver. A lock is then taken on the source that
+// the write goes to. [WithAppLock] uses the default source, or the one that dbresolver.Use or
+// db.Model selects. Locks in different databases do not exclude each other.
+//
+// On MySQL the plugin wraps GORM's ConnPool, unless the pool comes from [Connector]. db.DB() still
+// works, but ConnPool is no *sql.DB, nor a *sql.Tx in a transaction that you begin.
+//
+// A panic in a hook frees a write's locks at once. A panic in another plugin's callback frees them
+// at the next garbage collection.
 func New(opts ...Option) *Plugin {
 	p := &Plugin{}
 	defaults := config{Options: defaultOptions, plugin: p}

@@ -20,6 +20,9 @@ import (
 // as another tenant's row.
 //
 // A [Mode] among the options replaces that of the Exclusive templates.
+//
+// The reload bypasses a plugin that caches queries, or returns [ErrUnsupported]. The reads in fn
+// still use the cache.
 func WithRecordLock(db *gorm.DB, record any, fn func(tx *gorm.DB) error, opts ...Option) error {
 	c, m, err := callOnRecords(db, record, fn, opts)
 	if err != nil {

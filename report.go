@@ -13,6 +13,10 @@ import "reflect"
 // remedy. A write to such a model's table through another struct, or none, gets a report with an error.
 //
 // [WithAppLock], [WithRecordLock], [LockInBatches] and [Lock] still lock.
+//
+// The names of locking reads are not followed. On SQL Server without READ_COMMITTED_SNAPSHOT, a
+// subquery on rows that the transaction has written makes the read wait for a second, and the
+// report has an error.
 func ReportOnly(models ...any) Option {
 	var types []reflect.Type
 	for _, m := range models {

@@ -24,6 +24,8 @@ type Scope func(*gorm.DB) *gorm.DB
 //
 // A write or Exec gets a transaction if it has none, even with SkipDefaultTransaction. A read or
 // FirstOrCreate without one returns [ErrNoTransaction].
+//
+// A write also takes a Lock in the Clauses of a subquery in its Where. DryRun locks nothing.
 func Lock(resource string, opts ...Option) Scope {
 	opts = slices.Clone(opts)
 	scope := write.Scope(func(base acquire.Options, route acquire.Route) (acquire.Request, error) {

@@ -21,6 +21,17 @@ import (
 // leave one connection of the pool for other work. Requesting a name that ctx already holds fails
 // at once with [ErrDeadlock]. With [LockTable] they are leases, which need no connection of their
 // own; SQLite has session locks only then.
+//
+// Held locks usually take one connection, and up to four after waits or in a shared mode. Callers
+// that wait take one each, up to four. Further waiters ask the server every 40 ms or so, and have
+// no place in its queue. Requests on one connection run one at a time, so use [WithAppLock] for
+// many short locks. To keep a lock apart from the others, give it a *gorm.DB with its own pool.
+//
+// On PostgreSQL, waiters are not served strictly in order: a waiting statement would hold up
+// vacuum, so it starts again from time to time. A connection with session locks stays in a
+// transaction, so that a pooler keeps it. That transaction has no snapshot, and is replaced at each
+// heartbeat. A short idle_in_transaction_session_timeout is raised to three heartbeats on that
+// connection, and transaction_timeout is off. It holds up PgBouncer's PAUSE.
 func WithSessionLock(db *gorm.DB, resource string, fn func(ctx context.Context) error, opts ...Option) error {
 	c, err := newSessionCall(db, resource, fn != nil, opts, callKind{})
 	if err != nil {

@@ -22,6 +22,9 @@ import (
 // the lease would have expired, in case the holder does not hear of it.
 //
 // An entry with Local set, or a db that is a transaction, is [ErrInvalid]. SQLite without LockTable is [ErrUnsupported].
+//
+// No server can check a session and end it in one step, so a holder that finishes at that very
+// moment can lose its next transaction.
 func Terminate(db *gorm.DB, holder LockInfo) error {
 	c, err := newCall(db, nil, nil, callKind{})
 	if err != nil {

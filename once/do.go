@@ -24,6 +24,9 @@ import (
 // nothing undoes a failed call's writes, so you must roll back. A Mode other than Exclusive is
 // [applock.ErrInvalid]; add other names, in any mode, with [applock.Also]. So is Do inside Do of the
 // same operation.
+//
+// If fn commits, as DDL does on MySQL, a record can be left without a result. That operation then
+// returns [applock.ErrInvalid] until the record is deleted or purged.
 func Do[T any](db *gorm.DB, op Op, fn func(tx *gorm.DB) (T, error), opts ...applock.Option) (result T, replayed bool, err error) {
 	return DoIn(db, DefaultTable, op, fn, opts...)
 }
@@ -92,6 +95,8 @@ func DoWith[T any](db *gorm.DB, table Table, op Op, codec Codec[T], fn func(tx *
 // Peek returns the committed result of op in table, without taking the lock or waiting for its
 // holder. A different op.Request is [ErrConflict]. An operation that is not found may be running,
 // so only [Do] can decide to run it. db must not be in a transaction.
+//
+// On MySQL it reads at the connection's isolation level, so do not use READ UNCOMMITTED.
 func Peek[T any](db *gorm.DB, table Table, op Op) (result T, found bool, err error) {
 	return PeekWith(db, table, op, Codec[T]{})
 }

@@ -14,6 +14,16 @@ import (
 
 // Table names a table of operation records, as "name" or "schema.name". Each part is up to
 // 48 lower-case ASCII letters, digits and underscores, and does not start with a digit.
+//
+// With dbresolver, all statements go to the source that db writes to, because a record must be in
+// your transaction. A resolver for this table is ignored. The columns are:
+//
+//   - op_key, the primary key: the SHA-256 of the resource, a NUL and the ID;
+//   - resource and op_id: readable copies, with U+FFFD for NUL and invalid UTF-8;
+//   - request_hash: the SHA-256 of the request;
+//   - result: the JSON, or a zero byte and the bytes of a [Codec]. It is NULL while fn runs. It is
+//     not encrypted, but is kept out of GORM's log;
+//   - created_at: when the operation began, in UTC by the database's clock.
 type Table string
 
 // DefaultTable is the table of [Do], [Migrate] and [Purge].
@@ -49,6 +59,8 @@ func Migrate(db *gorm.DB) error { return DefaultTable.Migrate(db) }
 // Migrate creates the table if it is missing, and checks its columns and its key. It is safe to repeat
 // and to run from several replicas at once. If the table exists it needs no right to run
 // DDL. db must have the plugin.
+//
+// On MySQL, where DDL commits, db must not be in a transaction.
 func (t Table) Migrate(db *gorm.DB) error {
 	s, err := t.open(db)
 	if err != nil {

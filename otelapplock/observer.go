@@ -1,6 +1,39 @@
 // Package otelapplock reports what applock's locks do as OpenTelemetry metrics, with a span
 // for each wait and each report. Lock names never become metric labels, so the number of series
 // is fixed. [InstrumentOutbox] does the same for the outbox.
+//
+// # Metrics
+//
+//	applock.wait.duration            histogram, s      owner, outcome, error
+//	applock.acquisitions             counter           owner, outcome, error
+//	applock.waiters                  up-down counter   owner
+//	applock.retries                  counter           owner
+//	applock.order.violations         counter
+//	applock.transaction.duration     histogram, s
+//	applock.transaction.oldest.age   gauge, s
+//	applock.reports                  counter           verdict
+//	applock.report.names             histogram
+//
+// A request counts once, however many names it has, and each retry is a request. The two
+// transaction metrics leave out session locks. Time buckets run from 0.5 ms to 5 minutes. The
+// labels are:
+//
+//   - applock.owner: transaction or session;
+//   - applock.outcome: an [applock.Outcome];
+//   - error.type, only on a failure: timeout, canceled, deadlock, lock_lost, stale_snapshot,
+//     lock_order, too_many_locks, unsupported, invalid, no_transaction, or the error's Go type;
+//   - applock.verdict: lock, unsupported, too_many_locks or error.
+//
+// # Spans
+//
+// An applock.wait span covers only the wait. A refusal sets its status to Error, unless the request
+// is tried again. It has the labels above, and applock.resource and applock.mode for the name that
+// was refused or else the first, applock.count for the number of names, and after a refusal
+// applock.stage.
+//
+// Each write under [applock.ReportOnly] adds an applock.report span, with applock.caller for its
+// file and line, applock.verdict, applock.count, the first name, and applock.error if it would have
+// been refused. Sampling can drop a rare refusal, so check the counter too.
 package otelapplock
 
 import (

@@ -25,6 +25,18 @@ import (
 //
 // Each collection of metrics calls Backlog on the given tables, by default [outbox.DefaultTable].
 // If two databases have a table of the same name, give each its own MeterProvider.
+//
+// Add gets a send span, and each attempt a process span. The metrics have the table as
+// messaging.destination.name; topics are only on spans.
+//
+//   - messaging.client.sent.messages and messaging.client.operation.duration measure Add, even if
+//     its transaction rolls back.
+//   - messaging.client.consumed.messages and messaging.process.duration measure attempts. Those
+//     with error.type failed.
+//   - applock.outbox.dead_letters counts new dead letters.
+//   - applock.outbox.delivery.latency compares the database's clock with the relay's.
+//   - applock.outbox.backlog.size has the label applock.outbox.state, pending or dead.
+//     applock.outbox.backlog.age is that of the oldest pending message.
 func InstrumentOutbox(db *gorm.DB, config Config, tables ...outbox.Table) error {
 	if err := gormx.CheckOpen(db); err != nil {
 		return err

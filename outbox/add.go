@@ -25,6 +25,9 @@ func Add(tx *gorm.DB, msgs ...Message) error { return DefaultTable.Add(tx, msgs.
 //
 // The commit wakes the table's relays in this process, if the plugin sees it as it does for
 // [applock.AfterCommit].
+//
+// On MySQL and SQLite a failed statement can end a transaction unnoticed, so Add first asks the
+// server whether tx is still open. That costs round trips: pass all your messages to one call.
 func (t Table) Add(tx *gorm.DB, msgs ...Message) error { return t.AddAfter(tx, 0, msgs...) }
 
 // AddAfter stores msgs as [Add] does, to be delivered after delay. Later messages of their keys

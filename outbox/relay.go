@@ -15,6 +15,18 @@ import (
 
 // Relay delivers the messages of one table. Make one with [NewRelay]. Any number of relays, in any
 // processes, can share the work.
+//
+// A relay claims 256 keys at a time, so fewer may all go to one relay. It keeps up to about 1,000
+// messages plus [Concurrency] in memory. A poll visits every waiting key, and every failing message
+// without a key; with many thousands, a busy relay polls as rarely as every fourth interval.
+//
+// If a relay dies, another retries its batch when the [Lease] ends, one message at a time. A
+// message that always crashes its relay is thus a dead letter after [MaxAttempts] + 1 crashes, and
+// the rest of its batch is delivered.
+//
+// On MySQL, do not give a relay a pool at READ UNCOMMITTED, where it would wait for open
+// transactions, or with autocommit=0, which costs two more round trips for each statement. On
+// SQLite an open write transaction blocks the relay, so set busy_timeout.
 type Relay struct {
 	config
 	db      *gorm.DB

@@ -10,6 +10,23 @@ import (
 
 // Table names an outbox table, as "name" or "schema.name". Each part is 1 to 63 lower-case
 // letters, digits and underscores, and does not start with a digit.
+//
+// The outbox's statements bypass GORM's callbacks and SQL log, and with dbresolver go to the
+// source. On SQL Server the indexes have ALLOW_PAGE_LOCKS = OFF, because a relay can skip a locked
+// row but not a locked page.
+//
+// The format is stable. Times are Unix milliseconds by the database's clock. The columns are:
+//
+//   - seq, the primary key, which orders a key's messages;
+//   - id, which is unique, and msg_key: UTF-8 in binary columns;
+//   - topic, payload, and headers, which is a JSON object or NULL;
+//   - created_at: when the message was added, or when its delay ends;
+//   - due_at: when it may next be claimed, or NULL if it is delivered or dead;
+//   - delivered_at: 0 until it is delivered;
+//   - lease: the latest claim's random token, negative for a retry after a crash, and NULL once the
+//     result is recorded;
+//   - not_before: the end of the delay until a relay sees it pass, and otherwise 0;
+//   - attempts and last_error: the number of failures, and the first 1,000 bytes of the last.
 type Table string
 
 // DefaultTable is the table of the package's functions.
@@ -30,6 +47,9 @@ func Migrate(db *gorm.DB) error { return DefaultTable.Migrate(db) }
 // If the table lacks a column of [Table.UpgradeScript], Migrate adds it. If it may not alter the
 // table, or the table stays busy for 2 s, it warns through GORM's logger and returns nil, because
 // only [AddAfter] and [WithHeaders] need those columns.
+//
+// To alter the table, the user must own it on PostgreSQL. It needs SELECT, ALTER, CREATE and INSERT
+// on MySQL, and SELECT, ALTER and UPDATE on SQL Server.
 func (t Table) Migrate(db *gorm.DB) error {
 	s, err := t.onSource(db)
 	if err != nil {

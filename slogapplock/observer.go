@@ -1,6 +1,17 @@
 // Package slogapplock warns, through log/slog, of slow waits for applock's locks, long holds and
 // order violations, each with the file and line of the code that asked for the lock. It also
 // logs what writes under [applock.ReportOnly] would have locked.
+//
+// Each record has the attributes resource (the first name, up to 200 characters), count and caller.
+// A slow wait adds waited, outcome and error. The two records of a long hold add held and the same
+// holder.
+//
+// A report is "would lock", "would refuse", "would not lock" or "would risk a deadlock". A line's
+// first write is logged at once, and later ones at most once an hour, with writes for their number
+// and max_count for the most names that one had. The latest writes may never be logged, so take
+// totals from a metric. A line that writes several models gets one record for each prefix of a name
+// and each error; after 16, the rest share one. A risk of a deadlock is logged once for each pair
+// of lines, which are caller and earlier.
 package slogapplock
 
 import (

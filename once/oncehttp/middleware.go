@@ -13,6 +13,32 @@
 // normalised request, if that differs.
 //
 // Under gin or echo, use it through applockgin.Wrap or applockecho.Wrap.
+//
+// # What counts as a retry
+//
+// A key is 1 to 255 printable ASCII characters; abc, "abc" and "abc";v=1 are one key. A retry has
+// the same key, method, path, query and body, but may spell them differently:
+//
+//   - A path may differ in percent-encoding, but %2F is not a slash.
+//   - A query or form may differ in escapes and in the order of names, but not in the order of one
+//     name's values.
+//   - JSON of up to 64 levels may differ in white space, escapes and the order of members, but 1.0
+//     is not 1.
+//   - A multipart body may differ in boundary, quoting and the order of fields, but not in file
+//     names, part headers or file content.
+//   - A gzip body is compared unpacked, if that fits in MaxRequestBytes.
+//   - Any other body, or one that does not parse, must match in every byte.
+//
+// # Limits
+//
+// A response cannot stream, hijack the connection or have trailers. Put compression outside the
+// middleware. Locks that the handler takes join the request's transaction, so [applock.Retry] does
+// not apply to them. On MySQL a busy key's record is read at the connection's isolation level, so
+// do not use READ UNCOMMITTED. On SQLite, a duplicate from another process waits, and gets the
+// replay.
+//
+// A response that v0.1.0 stored replays for the same bytes, but not for a new multipart boundary.
+// That includes a 429, which that version committed.
 package oncehttp
 
 import (
