@@ -1,4 +1,4 @@
-# Microsoft SQL Server for the test suite; see docs/sqlserver.md. Starting it accepts the image's licence.
+# Microsoft SQL Server for the test suite; see CONTRIBUTING.md. Starting it accepts the image's licence.
 services:
   sqlserver:
     image: mcr.microsoft.com/mssql/server:2022-latest

@@ -5,8 +5,10 @@ import (
 	"database/sql"
 	"os"
 
+	mysqldriver "github.com/go-sql-driver/mysql"
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/stdlib"
+	"gorm.io/driver/mysql"
 	"gorm.io/driver/postgres"
 	"gorm.io/gorm"
 
@@ -26,6 +28,16 @@ func ExampleConnector() {
 	must(applock.WithAppLock(db, "invoice:481", func(tx *gorm.DB) error {
 		return tx.Exec("UPDATE invoices SET status = 'final' WHERE id = 481").Error
 	}))
+}
+
+func ExampleConnector_mySQL() {
+	connector, err := mysqldriver.MySQLDriver{}.OpenConnector(os.Getenv("DATABASE_DSN"))
+	must(err)
+	pool := sql.OpenDB(applock.Connector(connector))
+	db, err := gorm.Open(mysql.New(mysql.Config{Conn: pool}))
+	must(err)
+	must(db.Use(applock.New()))
+	must(pool.Close())
 }
 
 func ExampleDriverConn() {

@@ -16,7 +16,7 @@ func ExampleTryWithAppLock() {
 	db, closeDB := openExample()
 	defer closeDB()
 
-	ran, err := db.TryWithAppLock("purge", purge) // (false, nil) if somebody else is at it
+	ran, err := applock.TryWithAppLock(db, "purge", purge) // (false, nil) if somebody else is at it
 
 	fmt.Println(ran, err)
 	// Output: true <nil>
@@ -27,7 +27,7 @@ func ExampleSlots() {
 	defer closeDB()
 	export := func(tx *gorm.DB) error { return tx.Find(&[]Invoice{}).Error }
 
-	err := db.WithAppLock("export", export, applock.Slots(4)) // at most four at once
+	err := applock.WithAppLock(db, "export", export, applock.Slots(4)) // at most four at once
 
 	fmt.Println(err)
 	// Output: <nil>
@@ -42,7 +42,7 @@ func ExampleWithFreeLocks() {
 		return nil
 	}
 
-	ran, err := db.WithFreeLocks(due, 2, func(tx *gorm.DB, taken []string) error {
+	ran, err := applock.WithFreeLocks(db, due, 2, func(tx *gorm.DB, taken []string) error {
 		return sendIfStillDue(tx, taken) // another worker may have finished one since due was read
 	})
 

@@ -12,11 +12,11 @@ import (
 func ExampleTerminate() {
 	db, closeDB := openExample()
 	defer closeDB()
-	infos, err := db.Inspect("invoice:481")
+	infos, err := applock.Inspect(db, "invoice:481")
 	must(err)
 	for _, info := range infos {
 		if info.Granted && !info.Local {
-			err := db.Terminate(info)
+			err := applock.Terminate(db, info)
 			if errors.Is(err, applock.ErrNotHeld) {
 				continue // it has finished by itself
 			}
@@ -29,7 +29,7 @@ func ExampleTerminate() {
 func ExampleAnnounce() {
 	db, closeDB := openExample()
 	defer closeDB()
-	must(db.WithAppLock("invoice:481", func(*gorm.DB) error {
+	must(applock.WithAppLock(db, "invoice:481", func(*gorm.DB) error {
 		fmt.Println("on PostgreSQL, applock ls now shows invoice:481")
 		return nil
 	}, applock.Announce()))

@@ -18,10 +18,17 @@ func ExampleNew() {
 	must(db.Use(applock.New(applock.Timeout(2 * time.Second)))) // the default for every call
 
 	fmt.Println(applock.WithAppLock(db, "purge", purge))
-	fmt.Println(applock.Wrap(db).WithAppLock("purge", purge)) // the same, as a method
-	// Output:
-	// <nil>
-	// <nil>
+	// Output: <nil>
+}
+
+func ExampleWrap() {
+	db, closeDB := openExample()
+	defer closeDB()
+
+	err := applock.Wrap(db).WithAppLock("purge", purge) // the same as applock.WithAppLock(db, "purge", purge)
+
+	fmt.Println(err)
+	// Output: <nil>
 }
 
 // Line declares the template "invoice:{InvoiceID}", so creating one locks its invoice.
@@ -39,7 +46,7 @@ func ExampleTemplate() {
 func ExampleHeld() {
 	db, closeDB := openExample()
 	defer closeDB()
-	must(db.WithAppLock("invoice:481", func(tx *gorm.DB) error {
+	must(applock.WithAppLock(db, "invoice:481", func(tx *gorm.DB) error {
 		fmt.Println(applock.Held(tx, "invoice:481"))
 		fmt.Println(applock.Held(tx, "invoice:482"))
 		return nil
@@ -54,7 +61,7 @@ func ExampleRetry() {
 	defer closeDB()
 
 	// Up to three attempts, each of which waits up to a second for the lock.
-	err := db.WithAppLock("purge", purge, applock.Timeout(time.Second), applock.Retry(2))
+	err := applock.WithAppLock(db, "purge", purge, applock.Timeout(time.Second), applock.Retry(2))
 
 	fmt.Println(err)
 	// Output: <nil>
@@ -64,7 +71,7 @@ func ExampleStrictOrder() {
 	db, closeDB := openExample()
 	defer closeDB()
 
-	err := db.WithAppLock("account:2", func(tx *gorm.DB) error {
+	err := applock.WithAppLock(db, "account:2", func(tx *gorm.DB) error {
 		return applock.Acquire(tx, []string{"account:1"}) // sorts before a held name
 	}, applock.StrictOrder())
 
@@ -83,6 +90,6 @@ func (outcomePrinter) Observe(_ context.Context, e applock.Event) {
 func ExampleObserve() {
 	db, closeDB := openExample()
 	defer closeDB()
-	must(db.WithAppLock("purge", purge, applock.Observe(outcomePrinter{})))
+	must(applock.WithAppLock(db, "purge", purge, applock.Observe(outcomePrinter{})))
 	// Output: purge granted
 }

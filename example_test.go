@@ -5,9 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"log"
-	"time"
 
-	"github.com/glebarez/sqlite"
 	"gorm.io/gorm"
 
 	"github.com/gorm-applock/applock"
@@ -34,26 +32,22 @@ func must(err error) {
 	}
 }
 
-// openExample returns an in-memory database that holds invoice 481.
-func openExample() (db *applock.DB, closeDB func()) {
-	gdb, err := gorm.Open(sqlite.Open(":memory:"))
-	must(err)
-	pool, err := gdb.DB()
-	must(err)
-	pool.SetMaxOpenConns(1)
-
-	err = gdb.Use(applock.New(applock.Timeout(2 * time.Second)))
-	db = applock.Wrap(gdb)
-
-	must(errors.Join(err, db.AutoMigrate(&Invoice{}, &Line{}), db.Create(&Invoice{ID: 481, Status: "draft", Cents: 1200}).Error))
-	return db, func() { must(pool.Close()) }
+// openExample returns an in-memory database that holds invoice 481, and has the plugin.
+func openExample() (db *gorm.DB, closeDB func()) {
+	db, closeDB = openLegacyService()
+	must(db.Use(applock.New()))
+	return db, closeDB
 }
 
 func ExampleWithAppLock() {
-	db, closeDB := openExample()
+	db, closeDB := openLegacyService()
 	defer closeDB()
 
-	err := db.WithAppLock("invoice:481", func(tx *gorm.DB) error {
+	if err := db.Use(applock.New()); err != nil { // once, at start-up
+		log.Fatal(err)
+	}
+
+	err := applock.WithAppLock(db, "invoice:481", func(tx *gorm.DB) error {
 		var invoice Invoice
 		if err := tx.First(&invoice, 481).Error; err != nil || invoice.Status != "draft" {
 			return err
@@ -74,7 +68,7 @@ func ExampleWithAppLocks() {
 		return nil
 	}
 
-	err := db.WithAppLocks([]string{"account:2", "account:1"}, transfer,
+	err := applock.WithAppLocks(db, []string{"account:2", "account:1"}, transfer,
 		applock.Also("bank", applock.Shared), applock.Retry(3))
 
 	must(err)
@@ -96,7 +90,7 @@ func ExampleWithRecordLock() {
 	defer closeDB()
 
 	invoice := Invoice{ID: 481}
-	err := db.WithRecordLock(&invoice, func(tx *gorm.DB) error { // locks, then reloads
+	err := applock.WithRecordLock(db, &invoice, func(tx *gorm.DB) error { // locks, then reloads
 		invoice.Cents += 300
 		return tx.Save(&invoice).Error
 	})
@@ -130,7 +124,7 @@ func ExampleName() {
 func ExampleNamesOf() {
 	db, closeDB := openExample()
 	defer closeDB()
-	fmt.Println(db.NamesOf([]Line{{InvoiceID: 2}, {InvoiceID: 1}, {InvoiceID: 2}}))
+	fmt.Println(applock.NamesOf(db, []Line{{InvoiceID: 2}, {InvoiceID: 1}, {InvoiceID: 2}}))
 	// Output: [invoice:1 invoice:2] <nil>
 }
 
@@ -138,7 +132,7 @@ func ExampleCheck() {
 	db, closeDB := openExample()
 	defer closeDB()
 
-	err := db.Check(&Invoice{}, &Line{})
+	err := applock.Check(db, &Invoice{}, &Line{})
 
 	fmt.Println(err)
 	// Output: <nil>
@@ -155,12 +149,12 @@ func ExampleSkipModelLocks() {
 	// Output: 1
 }
 
-// This one needs a server: SQLite has no session locks.
+// This one needs a server: SQLite has session locks only with LockTable.
 func ExampleWithSessionLock() {
 	db, closeDB := openExample()
 	defer closeDB()
 
-	err := db.WithSessionLock("nightly", func(ctx context.Context) error {
+	err := applock.WithSessionLock(db, "nightly", func(ctx context.Context) error {
 		// ctx ends if the lock is lost, so every step must use it.
 		return db.WithContext(ctx).Where("status = ?", "void").Delete(&Invoice{}).Error
 	})
@@ -172,8 +166,8 @@ func ExampleWithSessionLock() {
 func ExampleInspect() {
 	db, closeDB := openExample()
 	defer closeDB()
-	must(db.WithAppLock("invoice:481", func(*gorm.DB) error {
-		infos, err := db.Inspect("invoice:481")
+	must(applock.WithAppLock(db, "invoice:481", func(*gorm.DB) error {
+		infos, err := applock.Inspect(db, "invoice:481")
 		for _, info := range infos {
 			fmt.Println(info.Granted, info.Mode, info.Local, info.SessionID)
 		}
@@ -185,10 +179,10 @@ func ExampleInspect() {
 func ExampleError() {
 	db, closeDB := openExample()
 	defer closeDB()
-	must(db.WithAppLock("invoice:481", func(*gorm.DB) error {
+	must(applock.WithAppLock(db, "invoice:481", func(*gorm.DB) error {
 		finalize := func(*gorm.DB) error { return nil }
 
-		err := db.WithAppLock("invoice:481", finalize, applock.Timeout(0))
+		err := applock.WithAppLock(db, "invoice:481", finalize, applock.Timeout(0))
 		var refusal *applock.Error
 		if errors.As(err, &refusal) && errors.Is(err, applock.ErrTimeout) {
 			fmt.Println(refusal.Resource, "is busy")

@@ -12,16 +12,15 @@ import (
 )
 
 func main() {
-	gdb, err := gorm.Open(sqlite.Open(":memory:"))
+	db, err := gorm.Open(sqlite.Open(":memory:"))
 	if err != nil {
 		log.Fatal(err)
 	}
-	if err := gdb.Use(applock.New()); err != nil {
+	if err := db.Use(applock.New()); err != nil {
 		log.Fatal(err)
 	}
-	db := applock.Wrap(gdb)
 
-	err = db.WithAppLock("invoice:481", func(tx *gorm.DB) error {
+	err = applock.WithAppLock(db, "invoice:481", func(tx *gorm.DB) error {
 		mode, err := applock.Held(tx, "invoice:481")
 		fmt.Println("invoice:481 is held:", mode)
 		return err

@@ -90,7 +90,7 @@ func TestManualLinksToFilesAndHeadingsThatExist(t *testing.T) {
 }
 
 func TestManualsProcedureSharesTheLock(t *testing.T) {
-	procedure := blocks("sql", filesEndingIn(t, ".md")[filepath.Join("docs", "names.md")])[0]
+	procedure := blocks("sql", filesEndingIn(t, ".md")[filepath.Join("docs", "engines.md")])[0]
 	world.Each(t, func(w *world.World) {
 		pool := world.SQLDB(w, w.Rival)
 		_, err := pool.Exec(procedure)
