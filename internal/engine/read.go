@@ -21,9 +21,6 @@ type RowReader interface {
 	// current rows, and reports whether it could. level is the one that the transaction began with.
 	// onlyWrote says that it has read only if one of its writes has.
 	CurrentReads(ctx context.Context, c Conn, level sql.IsolationLevel, onlyWrote bool) (rewrite func(string) (string, bool), err error)
-	// MayHaveSkipped reports whether a write that affected so many rows can have left out some
-	// that its check has locked. More rows than matched before show that a subquery has changed.
-	MayHaveSkipped(affected, matched int64) bool
 
 	// Fingerprint is ASCII text without commas that is the same only for the same stored value,
 	// whatever the column's type or collation. Unlike the value, it is sure to survive the trip to

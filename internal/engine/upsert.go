@@ -9,6 +9,8 @@ import (
 
 // UpsertFencer can keep an upsert off rows without locking the gaps between them.
 type UpsertFencer interface {
+	// Fence is a condition that is true if held is, and otherwise fails its statement.
+	Fence(held clause.Expression) clause.Expr
 	// FenceUpsert rewrites an ON CONFLICT clause so that it fails on an existing row for which
 	// held is not true. column is any column of the table.
 	FenceUpsert(upsert clause.OnConflict, column clause.Column, held clause.Expression) clause.OnConflict
@@ -29,7 +31,7 @@ type UpsertFencer interface {
 // own. As a number it makes EXP overflow in every SQL mode.
 const FenceMark = "710.481516"
 
-// IsFenceError reports whether an upsert failed on its fence.
+// IsFenceError reports whether a write failed on its fence.
 func IsFenceError(err error) bool { return err != nil && strings.Contains(err.Error(), FenceMark) }
 
 // FenceInWhere evaluates fence for the rows that pass the upsert's own condition.

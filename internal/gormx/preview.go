@@ -18,6 +18,13 @@ func Scratch(stmt *gorm.Statement) *gorm.Statement {
 	return q
 }
 
+// ScratchWithClauses is Scratch with stmt's clauses.
+func ScratchWithClauses(stmt *gorm.Statement) *gorm.Statement {
+	q := Scratch(stmt)
+	maps.Copy(q.Clauses, stmt.Clauses)
+	return q
+}
+
 var dryUpdate, dryDelete = callbacks.Update(&callbacks.Config{}), callbacks.Delete(&callbacks.Config{})
 
 // PreviewUpdate returns a statement with the conditions that an update would have if it were built

@@ -6,6 +6,7 @@ import (
 	"slices"
 	"strconv"
 
+	"gorm.io/gorm"
 	"gorm.io/gorm/clause"
 
 	"github.com/gorm-applock/applock/internal/engine"
@@ -44,6 +45,37 @@ func (p *Plan) Fence(e engine.Engine, stored []Row) (undo func()) {
 		return gormx.RewriteOnConflict(stmt, fence)
 	}
 	return gormx.OnClause(stmt, "ON CONFLICT", fence)
+}
+
+// AmongOrFail is Among for a write whose conditions read other rows. Those can change before the write
+// and change back after it, so only the write itself can tell whether Among leaves out a row. If it
+// does, the write fails before it has changed any.
+func (l Lookup) AmongOrFail(stmt *gorm.Statement, kind Kind, rows []Row) clause.Expression {
+	aliases := make([]string, len(l.columns))
+	for i := range aliases {
+		aliases[i] = alias(i)
+	}
+	// MySQL lets a write read its own table only in a derived table that it cannot merge.
+	noOthers := gorm.Expr("(SELECT n FROM (SELECT COUNT(*) AS n FROM ( ? ) AS applock_rows WHERE NOT ( ? )) AS applock_others) = 0",
+		matchingRows{l, stmt, kind}, l.model.among(l.engine, aliases, rows))
+	// A server guesses that <> lets most rows through, so the plan stays that of the statement.
+	return gorm.Expr("CASE WHEN ? THEN CASE WHEN ? THEN 1 ELSE 0 END END <> 0", l.engine.Upserts().Fence(noOthers), l.Among(rows))
+}
+
+// matchingRows is the look-up as a subquery of its own statement. It selects the fields of the names.
+type matchingRows struct {
+	lookup Lookup
+	stmt   *gorm.Statement
+	kind   Kind
+}
+
+// Build implements clause.Expression.
+func (r matchingRows) Build(builder clause.Builder) {
+	l, q := r.lookup, gormx.ScratchWithClauses(r.stmt)
+	q.Vars = r.stmt.Vars
+	built := l.build(q, r.stmt, r.kind, l.clausesFor(r.stmt, r.kind))
+	r.stmt.Vars = built.vars
+	_, _ = builder.WriteString("SELECT " + l.aliased(l.model.named) + " FROM " + built.Finish(""))
 }
 
 // FencedByKey reports whether the upsert that was sent has failed on any row that it had not found.

@@ -1,7 +1,6 @@
 package model
 
 import (
-	"maps"
 	"reflect"
 	"regexp"
 	"slices"
@@ -46,6 +45,7 @@ var (
 	selectWord = regexp.MustCompile(`(?i)\bselect\b`)
 	picksRows  = regexp.MustCompile(`(?is)\bselect\b.*\b(limit|top|fetch|skip\s+locked|readpast|tablesample)\b|\b(random|randomblob|rand|newid|uuid|gen_random_uuid|nextval)\s*\(`)
 	skipsRows  = regexp.MustCompile(`(?i)\b(skip\s+locked|readpast)\b`)
+	takesAny   = regexp.MustCompile(`(?i)\border\s+by\s+(random|rand|newid)\b`)
 	// fromTable finds the first table of a subquery, or a joined one.
 	fromTable = regexp.MustCompile(`(?i)\b(?:from|join)\s+(?:` + identifier + `\.)*(` + identifier + `)`)
 	// mergesRows matches a select list that makes one result of several rows.
@@ -119,17 +119,28 @@ func mayReferToSelectList(order clause.Expression) bool {
 
 // add builds a query from the tables of a statement, and those very clauses of it.
 func (l *Lookup) add(stmt *gorm.Statement, kind Kind, clauses ...string) error {
-	q, from := gormx.Scratch(stmt), sourceOf(stmt, kind)
-	maps.Copy(q.Clauses, stmt.Clauses)
+	q, tables := gormx.ScratchWithClauses(stmt), ""
+	with, writes := commonTables(stmt, kind)
+	if with != nil && !writes {
+		with(q)
+		tables = q.SQL.String() + " "
+	}
+	built := l.build(q, stmt, kind, clauses)
+	built.With = tables
+	l.queries = append(l.queries, built)
+	if writes && l.ReadsOtherRows() {
+		return (&Plan{model: l.model, kind: kind}).unsupported("with a WITH clause that writes", "send that write first")
+	}
+	return q.Error
+}
+
+// build is add without the WITH clause. The query's arguments follow those that q has.
+func (l *Lookup) build(q, stmt *gorm.Statement, kind Kind, clauses []string) (built query) {
+	from := sourceOf(stmt, kind)
 	text := func(build func()) string {
 		start := q.SQL.Len()
 		build()
 		return q.SQL.String()[start:]
-	}
-	var built query
-	with, writes := commonTables(stmt, kind)
-	if with != nil && !writes {
-		built.With = text(func() { with(q) }) + " "
 	}
 	if clauses[0] == "SELECT" {
 		built.selected, clauses = text(func() { stmt.Clauses["SELECT"].Expression.Build(q) })+", ", clauses[1:]
@@ -148,15 +159,11 @@ func (l *Lookup) add(stmt *gorm.Statement, kind Kind, clauses ...string) error {
 	l.where = strings.TrimRight(text(func() { q.Build(clauses...) }), "; \t\n")
 	built.Rest += " " + l.where
 	l.joined, built.Of = from.name != "", from.name
-	built.vars = q.Vars
-	l.queries, l.columns = append(l.queries, built), nil
+	built.vars, l.columns = q.Vars, nil
 	for _, f := range l.model.fields {
 		l.columns = append(l.columns, from.column(q, f))
 	}
-	if writes && l.ReadsOtherRows() {
-		return (&Plan{model: l.model, kind: kind}).unsupported("with a WITH clause that writes", "send that write first")
-	}
-	return q.Error
+	return built
 }
 
 // Equal reports whether two look-ups are the same queries.
@@ -169,6 +176,14 @@ func (l Lookup) Picks() bool { return l.picks }
 
 // Claims reports whether it picks among the rows that nobody has locked.
 func (l Lookup) Claims() bool { return l.picks && skipsRows.MatchString(l.where) }
+
+// Varies reports whether it takes some rows, which may be others each time although no data has changed.
+func (l Lookup) Varies() bool {
+	return slices.ContainsFunc(l.queries, func(q query) bool {
+		text := q.Finish("")
+		return skipsRows.MatchString(text) || takesAny.MatchString(text)
+	})
+}
 
 // FindsAllRows is false for a limited read whose select list may merge rows, in a way that is not known.
 func (l Lookup) FindsAllRows() bool { return !l.inexact }

@@ -52,15 +52,17 @@ func (m *Model) among(e engine.Engine, columns []string, rows []Row) clause.Expr
 // Among is the condition that a row has no names but those of rows, which the look-up has found.
 func (l Lookup) Among(rows []Row) clause.Expression { return l.model.among(l.engine, l.columns, rows) }
 
-// HasOthers reports whether Among(before) leaves out one of rows.
-func (l Lookup) HasOthers(rows, before []Row) bool {
-	return slices.ContainsFunc(l.model.templates, func(t template) bool {
+// CountAmong is how many of rows Among(before) lets through.
+func (l Lookup) CountAmong(rows, before []Row) int {
+	rows = slices.Clone(rows)
+	for _, t := range l.model.templates {
 		known := map[string]bool{}
 		for _, row := range before {
 			known[t.fingerprint(row)] = true
 		}
-		return slices.ContainsFunc(rows, func(row Row) bool { return !known[t.fingerprint(row)] })
-	})
+		rows = slices.DeleteFunc(rows, func(row Row) bool { return !known[t.fingerprint(row)] })
+	}
+	return len(rows)
 }
 
 // Without is the condition that a row does not have a name of one of rows. It is nil if every row has it.

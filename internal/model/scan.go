@@ -113,11 +113,7 @@ func (s *scanner) complete(q query, results int) engine.Query {
 	if merge {
 		fields = m.all()
 	}
-	var inner []string
-	for _, i := range fields {
-		inner = append(inner, s.columns[i]+" AS "+alias(i))
-	}
-	q.Head, q.Tail = "(SELECT "+strings.Join(inner, ", ")+" FROM "+q.Head, ") AS applock_rows"
+	q.Head, q.Tail = "(SELECT "+s.aliased(fields)+" FROM "+q.Head, ") AS applock_rows"
 	if merge { // a row counts once, however many it is joined to
 		q.Head, q.Tail = "(SELECT DISTINCT * FROM "+q.Head, q.Tail+") AS applock_distinct"
 	}
@@ -127,6 +123,15 @@ func (s *scanner) complete(q query, results int) engine.Query {
 }
 
 func alias(n int) string { return "applock_" + strconv.Itoa(n) }
+
+// aliased is a select list of the fields, each under its alias.
+func (l Lookup) aliased(fields []int) string {
+	var list []string
+	for _, i := range fields {
+		list = append(list, l.columns[i]+" AS "+alias(i))
+	}
+	return strings.Join(list, ", ")
+}
 
 func (s *scanner) scan(rows *sql.Rows) error {
 	s.results++

@@ -2,7 +2,6 @@ package model
 
 import (
 	"cmp"
-	"maps"
 	"regexp"
 	"slices"
 	"strings"
@@ -55,8 +54,7 @@ func commonTables(stmt *gorm.Statement, kind Kind) (build func(*gorm.Statement),
 		q.Build(names[:verb]...)
 		sequence{stmt.Clauses[names[verb]].BeforeExpression}.Build(q)
 	}
-	q := gormx.Scratch(stmt)
-	maps.Copy(q.Clauses, stmt.Clauses)
+	q := gormx.ScratchWithClauses(stmt)
 	build(q)
 	if !startsWithWith.MatchString(q.SQL.String()) {
 		return nil, false

@@ -26,7 +26,8 @@ func (l *rowLocks) check(pin bool) (err error) {
 		l.checked = l.checked.PickingBySubquery()
 	}
 	l.writes = l.t.Writes.Load()
-	pin = pin || l.checked.Picks() || l.Traits.VerifyLocksRows || (l.Traits.FirstReadFixesSnapshot && !l.plainReadWillDo())
+	pin = pin || l.checked.Picks() || (l.checked.ReadsOtherRows() && l.plan.Kind() != model.Read) ||
+		l.Traits.VerifyLocksRows || (l.Traits.FirstReadFixesSnapshot && !l.plainReadWillDo())
 	if !pin && (l.alwaysPin || l.guarded()) { // by the guess
 		if err := l.read(engine.Verify); err != nil || len(l.missing()) > 0 || l.guarded() {
 			return err
@@ -65,7 +66,7 @@ func (l *rowLocks) plainReadWillDo() bool {
 		return l.repeatable // the snapshot stays, so the server may refuse the write
 	default:
 		// The count of an update leaves out the rows that stay the same, so it can raise a false alarm.
-		return l.repeatable || (l.early && l.plan.Kind() == model.Delete && !l.checked.ReadsOtherRows())
+		return l.repeatable || (l.early && l.plan.Kind() == model.Delete)
 	}
 }
 

@@ -29,7 +29,9 @@ type conditional struct {
 // restriction is the plugin's condition in an update or delete.
 type restriction struct {
 	clause.Expression
-	built bool
+	// fenced says that it fails the write rather than leave out a row.
+	fenced bool
+	built  bool
 }
 
 func (r *restriction) Build(builder clause.Builder) {
@@ -41,7 +43,7 @@ var errRowMoved = fmt.Errorf("%w: the rows that the statement matches changed as
 
 func (c *conditional) try(db *gorm.DB) (unharmed bool) {
 	var r *restriction
-	planned := false
+	planned, inSavepoint := false, false
 	func() {
 		defer gormx.OnWhere(c.stmt, c.stmt.AllowGlobalUpdate, func(where clause.Clause) clause.Clause {
 			planned = true
@@ -51,6 +53,10 @@ func (c *conditional) try(db *gorm.DB) (unharmed bool) {
 			var err error
 			r, where, err = c.restrict(db, where)
 			c.fail(db, err)
+			inSavepoint = r != nil && r.fenced && c.fenceNeedsSavepoint()
+			if inSavepoint { // which must come after the names, so this pass only builds
+				c.stmt.DryRun = true // on OnWhere's own copy of the configuration
+			}
 			return where
 		})()
 		if c.clauses != nil {
@@ -58,7 +64,15 @@ func (c *conditional) try(db *gorm.DB) (unharmed bool) {
 		}
 		c.next(db) // which builds nothing if the SQL is there
 	}()
+	if inSavepoint && db.Error == nil {
+		unharmed = c.sendFenced(db, c.next, true)
+	} else if r != nil && r.fenced {
+		unharmed = !c.rows.Engine.Upserts().FenceAborts()
+	}
 	switch {
+	case r != nil && r.fenced && engine.IsFenceError(db.Error):
+		db.Error = errRowMoved
+		return unharmed
 	case db.Error != nil || c.stmt.SQL.Len() == 0:
 	case !planned || (r != nil && !r.built):
 		err := fmt.Errorf("%w: another plugin has built the %s of %s without its WHERE clause, so its rows could not be locked", lock.ErrUnsupported, c.kind, c.stmt.Schema.Name)
@@ -97,6 +111,9 @@ func (c *conditional) restrict(db *gorm.DB, where clause.Clause) (*restriction, 
 		return nil, where, nil
 	}
 	r := &restriction{Expression: l.checked.Among(l.stored.Rows)}
+	if l.checked.ReadsOtherRows() && l.stored.Count > 0 { // with no row, the write is right as of the check
+		r = &restriction{Expression: l.checked.AmongOrFail(c.stmt, c.kind, l.stored.Rows), fenced: true}
+	}
 	return r, model.Narrow(where, r, l.checked.NeedsBrackets()), nil
 }
 
@@ -137,18 +154,16 @@ func (c *conditional) abort(cause error) {
 }
 
 // requireComplete returns errRowMoved if the restriction has kept a write off a row that matched at the
-// check. A writer without locks can have moved one, or the result of a subquery can have changed.
-// unharmed says that nothing was written.
+// check, as when a writer without locks has moved one. unharmed says that nothing was written.
 func (l *rowLocks) requireComplete(affected int64) (unharmed bool, _ error) {
-	suspect := affected != l.stored.Count
-	if l.pinned {
-		suspect = l.checked.ReadsOtherRows() && l.Engine.MayHaveSkipped(affected, l.stored.Count)
-	}
-	if !suspect {
+	switch {
+	case affected < l.stored.Count && l.checked.ReadsOtherRows() && l.checked.Varies(): // its fence may have seen other rows than the write
+		return false, errRowMoved
+	case affected == l.stored.Count || l.pinned:
 		return false, nil
 	}
 	before, purpose := l.stored.Rows, engine.Verify
-	if l.pinned || (l.Traits.FirstReadFixesSnapshot && !l.untouched) {
+	if l.Traits.FirstReadFixesSnapshot && !l.untouched {
 		purpose = engine.ForUpdate
 	}
 	l.untouched = false
@@ -161,9 +176,11 @@ func (l *rowLocks) requireComplete(affected int64) (unharmed bool, _ error) {
 			return false, nil
 		}
 		return false, errRowMoved
-	} else if !l.checked.HasOthers(l.stored.Rows, before) {
+	}
+	reached := l.checked.CountAmong(l.stored.Rows, before)
+	if reached == len(l.stored.Rows) {
 		return false, nil
 	}
-	mayHaveWritten := l.plan.MovesRows() && len(l.missing()) == 0 // a trigger or NOCOUNT can hide that
+	mayHaveWritten := reached > 0 || (l.plan.MovesRows() && len(l.missing()) == 0) // a trigger can hide that
 	return !mayHaveWritten, errRowMoved
 }

@@ -8,6 +8,7 @@ import (
 
 	"github.com/gorm-applock/applock/internal/acquire"
 	"github.com/gorm-applock/applock/internal/engine"
+	"github.com/gorm-applock/applock/internal/gormx"
 	"github.com/gorm-applock/applock/internal/lock"
 )
 
@@ -95,6 +96,32 @@ func (s *statement) repeat(db *gorm.DB, w sender) {
 			return
 		}
 	}
+}
+
+// fenceNeedsSavepoint reports whether only a savepoint lets the statement try again after its fence has failed it.
+func (s *statement) fenceNeedsSavepoint() bool {
+	fencer := s.rows.Engine.Upserts()
+	return !s.canBeginAgain && fencer.FenceAborts() && !fencer.IsMerge()
+}
+
+// sendFenced sends a write that fails on a row whose names are not held.
+func (s *statement) sendFenced(db *gorm.DB, next gormx.Callback, inSavepoint bool) (unharmed bool) {
+	if !inSavepoint {
+		next(db)
+		return !s.rows.Engine.Upserts().FenceAborts()
+	}
+	writes := s.t.Writes.Load()
+	err := s.t.Savepoint(s.rows.Attempt, func() error {
+		next(db)
+		return db.Error
+	})
+	if db.Error == nil {
+		_ = db.AddError(err)
+	} else if s.t.Writes.Load() != writes { // the rollback may have undone another goroutine's write
+		s.t.Abort(db.Error)
+		return false
+	}
+	return true
 }
 
 // letGo gives back the connection, so that all names can be taken in order and waited for in the queue.

@@ -139,7 +139,8 @@ func (l *rowLocks) confirm(plan *model.Plan, mayWait bool) (covered bool, err er
 	return l.cover(mayWait)
 }
 
-// cover checks and adds names until none is missing. Unless it may wait, it stops at one that is not free.
+// cover checks and adds names until none is missing. If new rows keep coming, it locks those that it
+// has found. Unless it may wait, it stops at a name that is not free.
 func (l *rowLocks) cover(mayWait bool) (covered bool, err error) {
 	for rounds := 0; ; rounds++ {
 		if err := l.check(rounds > minRestarts); err != nil || len(l.missing()) == 0 {
@@ -150,10 +151,6 @@ func (l *rowLocks) cover(mayWait bool) (covered bool, err error) {
 		}
 		if covered, err := l.add(mayWait); !covered || err != nil || l.pinned {
 			return covered, err
-		}
-		// New rows keep coming. A write may leave them, as its count shows whether it has missed an old one.
-		if rounds == minRestarts && l.plan.ByCondition() && l.plan.Kind() != model.Read && l.guarded() {
-			return true, nil
 		}
 	}
 }

@@ -41,33 +41,13 @@ func (u *unconditional) try(db *gorm.DB) (unharmed bool) {
 	case err != nil:
 		u.fail(db, err)
 	case plan.Upsert():
-		return u.sendFenced(db, plan)
+		defer plan.Fence(u.rows.Engine, u.rows.stored.Rows)()
+		// Two upserts of one new value are common enough to pay for a savepoint.
+		return u.sendFenced(db, u.next, u.fenceNeedsSavepoint() && !plan.OnPrimaryKeyOnly())
 	default:
 		u.next(db)
 	}
 	return false
-}
-
-func (u *unconditional) sendFenced(db *gorm.DB, plan *model.Plan) (unharmed bool) {
-	send := func() error {
-		defer plan.Fence(u.rows.Engine, u.rows.stored.Rows)()
-		u.next(db)
-		return db.Error
-	}
-	fencer := u.rows.Engine.Upserts()
-	if u.canBeginAgain || !fencer.FenceAborts() || fencer.IsMerge() || plan.OnPrimaryKeyOnly() {
-		_ = send()
-		return !fencer.FenceAborts()
-	}
-	// Two upserts of one new value are common enough to pay for a savepoint.
-	writes := u.t.Writes.Load()
-	if err := u.t.Savepoint(u.rows.Attempt, send); db.Error == nil {
-		_ = db.AddError(err)
-	} else if u.t.Writes.Load() != writes { // the rollback may have undone another goroutine's write
-		u.t.Abort(db.Error)
-		return false
-	}
-	return true
 }
 
 func (u *unconditional) reset(db *gorm.DB, cause error) error {

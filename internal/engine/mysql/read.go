@@ -20,10 +20,6 @@ func (*Engine) Select(q engine.Query, p engine.Purpose) string {
 	return q.Finish(locking)
 }
 
-// MayHaveSkipped cannot go by a count of changed rows, but the check has locked what it read.
-// Below repeatable read that still lets a new row change a subquery.
-func (*Engine) MayHaveSkipped(affected, matched int64) bool { return affected == 0 && matched > 0 }
-
 func (*Engine) Fingerprint(column string, integer bool) string {
 	if integer {
 		return "CAST(" + column + " AS CHAR)"

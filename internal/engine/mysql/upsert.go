@@ -9,9 +9,13 @@ import (
 
 func (e *Engine) Upserts() engine.UpsertFencer { return e }
 
+func (*Engine) Fence(held clause.Expression) clause.Expr {
+	return gorm.Expr("EXP("+engine.FenceMark+" * IF( ? , 0, 1)) = 1", held)
+}
+
 // FenceUpsert adds a first assignment, which sees the old row, as MySQL's upsert has no WHERE.
-func (*Engine) FenceUpsert(upsert clause.OnConflict, column clause.Column, held clause.Expression) clause.OnConflict {
-	fence := clause.Assignment{Column: clause.Column{Name: column.Name}, Value: gorm.Expr("IF(EXP("+engine.FenceMark+" * IF( ? , 0, 1)) = 1, ?, NULL)", held, column)}
+func (e *Engine) FenceUpsert(upsert clause.OnConflict, column clause.Column, held clause.Expression) clause.OnConflict {
+	fence := clause.Assignment{Column: clause.Column{Name: column.Name}, Value: gorm.Expr("IF( ? , ?, NULL)", e.Fence(held), column)}
 	upsert.DoUpdates = append(clause.Set{fence}, upsert.DoUpdates...)
 	return upsert
 }

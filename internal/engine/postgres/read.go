@@ -18,8 +18,6 @@ func (*Engine) Select(q engine.Query, p engine.Purpose) string {
 	return q.Finish(locking)
 }
 
-func (*Engine) MayHaveSkipped(affected, matched int64) bool { return affected != matched }
-
 func (*Engine) Fingerprint(column string, integer bool) string {
 	if integer {
 		return "CAST(" + column + " AS text)"

@@ -9,8 +9,12 @@ import (
 
 func (e *Engine) Upserts() engine.UpsertFencer { return e }
 
-func (*Engine) FenceUpsert(upsert clause.OnConflict, _ clause.Column, held clause.Expression) clause.OnConflict {
-	return engine.FenceInWhere(upsert, gorm.Expr("CAST(CASE WHEN ? THEN '1' ELSE '"+engine.FenceMark+"' END AS integer) = 1", held))
+func (*Engine) Fence(held clause.Expression) clause.Expr {
+	return gorm.Expr("CAST(CASE WHEN ? THEN '1' ELSE '"+engine.FenceMark+"' END AS integer) = 1", held)
+}
+
+func (e *Engine) FenceUpsert(upsert clause.OnConflict, _ clause.Column, held clause.Expression) clause.OnConflict {
+	return engine.FenceInWhere(upsert, e.Fence(held))
 }
 
 func (*Engine) UniqueKeys(table string) (string, []any) {

@@ -11,8 +11,6 @@ import (
 
 func (Engine) Select(q engine.Query, _ engine.Purpose) string { return q.Finish("") }
 
-func (Engine) MayHaveSkipped(affected, matched int64) bool { return affected < matched }
-
 func (Engine) Fingerprint(column string, integer bool) string {
 	if integer {
 		return "CAST(" + column + " AS text)"

@@ -11,8 +11,12 @@ import (
 
 func (e Engine) Upserts() engine.UpsertFencer { return e }
 
-func (Engine) FenceUpsert(upsert clause.OnConflict, _ clause.Column, held clause.Expression) clause.OnConflict {
-	return engine.FenceInWhere(upsert, gorm.Expr("json_extract('1', CASE WHEN ? THEN '$' ELSE '"+engine.FenceMark+"' END) = 1", held))
+func (Engine) Fence(held clause.Expression) clause.Expr {
+	return gorm.Expr("json_extract('1', CASE WHEN ? THEN '$' ELSE '"+engine.FenceMark+"' END) = 1", held)
+}
+
+func (e Engine) FenceUpsert(upsert clause.OnConflict, _ clause.Column, held clause.Expression) clause.OnConflict {
+	return engine.FenceInWhere(upsert, e.Fence(held))
 }
 
 func (Engine) UniqueKeys(table string) (string, []any) {

@@ -56,8 +56,6 @@ func (Engine) Columns(table string) (string, []any) {
 		"FROM sys.columns WHERE object_id = OBJECT_ID(@p1)", []any{table}
 }
 
-func (Engine) MayHaveSkipped(affected, matched int64) bool { return affected != matched }
-
 func (Engine) Fingerprint(column string, integer bool) string {
 	if !integer {
 		column = "CAST(CAST(HASHBYTES('SHA2_256', CAST(" + column + " AS varbinary(max))) AS binary(8)) AS bigint)"

@@ -11,17 +11,20 @@ import (
 
 func (e Engine) Upserts() engine.UpsertFencer { return e }
 
+func (Engine) Fence(held clause.Expression) clause.Expr {
+	return gorm.Expr("CAST(CASE WHEN ? THEN '1' ELSE '"+engine.FenceMark+"' END AS int) = 1", held)
+}
+
 // FenceUpsert wraps an assignment, as GORM's MERGE has no condition and a column can be set only
 // once. It prefers one that copies a column, whose type is sure. The server may compute the value
 // for a new row too, in which column is NULL.
-func (Engine) FenceUpsert(upsert clause.OnConflict, column clause.Column, held clause.Expression) clause.OnConflict {
+func (e Engine) FenceUpsert(upsert clause.OnConflict, column clause.Column, held clause.Expression) clause.OnConflict {
 	at := max(slices.IndexFunc(upsert.DoUpdates, func(a clause.Assignment) bool {
 		_, copies := a.Value.(clause.Column)
 		return copies
 	}), 0)
 	upsert.DoUpdates = slices.Clone(upsert.DoUpdates)
-	upsert.DoUpdates[at].Value = gorm.Expr("CASE WHEN CAST(CASE WHEN ? IS NULL OR ? THEN '1' ELSE '"+engine.FenceMark+"' END AS int) = 1 THEN ? END",
-		column, held, upsert.DoUpdates[at].Value)
+	upsert.DoUpdates[at].Value = gorm.Expr("CASE WHEN ? THEN ? END", e.Fence(gorm.Expr("? IS NULL OR ?", column, held)), upsert.DoUpdates[at].Value)
 	return upsert
 }
 
