@@ -54,3 +54,14 @@ func (e *Engine) inspect(ctx context.Context, c engine.Conn, rows string, server
 	more, err := server()
 	return append(infos, more...), err
 }
+
+// Survey leaves out the advice that the table has followed.
+func (e *Engine) Survey(ctx context.Context, c engine.Conn) ([]engine.Finding, error) {
+	findings, err := e.Engine.Survey(ctx, c)
+	for i, f := range findings {
+		if !e.KeepServerLocks && strings.Contains(f.Advice, "LockTable") {
+			findings[i].Advice = ""
+		}
+	}
+	return findings, err
+}
