@@ -9,6 +9,7 @@ import (
 	"gorm.io/gorm"
 
 	"github.com/gorm-applock/applock"
+	"github.com/gorm-applock/applock/internal/connector"
 	"github.com/gorm-applock/applock/internal/engine"
 	"github.com/gorm-applock/applock/internal/engine/dialect"
 	"github.com/gorm-applock/applock/internal/lock"
@@ -67,9 +68,13 @@ func (granting) CurrentReads(context.Context, engine.Conn, sql.IsolationLevel, b
 	return nil, nil
 }
 
-func (granting) Fold(key lock.Key) lock.Key                            { return key }
-func (granting) Renumber(context.Context, engine.Conn) error           { return nil }
-func (granting) DefersBegin(context.Context, engine.Conn) bool         { return false }
+func (granting) Fold(key lock.Key) lock.Key                  { return key }
+func (granting) Renumber(context.Context, engine.Conn) error { return nil }
+
+func (granting) Batch(context.Context, engine.Conn) (connector.Batch, bool) {
+	return connector.Batch{}, false
+}
+
 func (granting) CheckPrimary(context.Context, engine.Conn) error       { return nil }
 func (granting) CheckOpen(context.Context, engine.Conn, error) error   { return nil }
 func (granting) Reset(context.Context, engine.Conn, engine.Ended) bool { return true }

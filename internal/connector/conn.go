@@ -26,8 +26,7 @@ type conn struct {
 	contextConn
 	listen Listen
 	tx     *tx
-	// unsent is a BEGIN that waits for the next statement.
-	unsent string
+	unsent unsent
 	// close may be called early, by [End.Discard].
 	close     func() error
 	discarded bool
@@ -134,9 +133,8 @@ func (c *conn) PrepareContext(ctx context.Context, query string) (driver.Stmt, e
 
 // ExecContext implements driver.ExecerContext.
 func (c direct) ExecContext(ctx context.Context, query string, args []driver.NamedValue) (driver.Result, error) {
-	if len(args) == 0 { // a message with parameters holds one statement
-		query, c.unsent = c.unsent+query, ""
-	} else if err := c.sendBegin(ctx); err != nil {
+	query, err := c.carry(ctx, query, args, false)
+	if err != nil {
 		return nil, err
 	}
 	result, err := c.contextConn.(directConn).ExecContext(ctx, query, args)
@@ -152,8 +150,14 @@ func (c *conn) noteError(err error) {
 
 // QueryContext implements driver.QueryerContext.
 func (c direct) QueryContext(ctx context.Context, query string, args []driver.NamedValue) (driver.Rows, error) {
-	if err := c.sendBegin(ctx); err != nil {
+	before := c.unsent
+	query, err := c.carry(ctx, query, args, true)
+	if err != nil {
 		return nil, err
 	}
-	return c.contextConn.(directConn).QueryContext(ctx, query, args)
+	rows, err := c.contextConn.(directConn).QueryContext(ctx, query, args)
+	if err != nil && before.withQuery { // BEGIN may not have run, and the next statement must not commit by itself
+		c.unsent = before
+	}
+	return rows, err
 }

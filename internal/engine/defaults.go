@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/gorm-applock/applock/internal/connector"
 	"github.com/gorm-applock/applock/internal/lock"
 )
 
@@ -53,8 +54,11 @@ func (Defaults) CurrentReads(context.Context, Conn, sql.IsolationLevel, bool) (f
 // AsText implements [RowReader].
 func (Defaults) AsText(string) string { return "" }
 
-// DefersBegin implements [Transactions].
-func (Defaults) DefersBegin(context.Context, Conn) bool { return false }
+// Batch implements [Transactions].
+func (Defaults) Batch(context.Context, Conn) (connector.Batch, bool) { return connector.Batch{}, false }
+
+// ReleaseQuery implements [Transactions].
+func (Defaults) ReleaseQuery([]lock.Key) string { return "" }
 
 // Fold implements [Sessions].
 func (Defaults) Fold(key lock.Key) lock.Key { return key }

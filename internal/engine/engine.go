@@ -9,6 +9,7 @@ import (
 	"database/sql"
 	"time"
 
+	"github.com/gorm-applock/applock/internal/connector"
 	"github.com/gorm-applock/applock/internal/lock"
 	"github.com/gorm-applock/applock/internal/txstate"
 )
@@ -70,8 +71,11 @@ type Release func(ctx context.Context, c Conn, l lock.Lock) (bool, error)
 type Transactions interface {
 	// Connect takes a connection of the pool, and returns when ctx ends.
 	Connect(ctx context.Context, db *sql.DB) (*sql.Conn, error)
-	// DefersBegin reports whether a connector may send BEGIN in one message with the locks. c has no transaction.
-	DefersBegin(ctx context.Context, c Conn) bool
+	// Batch says how a connector may send BEGIN in one message with the locks, if at all. c has no transaction.
+	Batch(ctx context.Context, c Conn) (_ connector.Batch, ok bool)
+	// ReleaseQuery, unless it is "", may follow COMMIT or ROLLBACK in one message. If it gives a row, Reset
+	// need not release the keys.
+	ReleaseQuery(keys []lock.Key) string
 	// Begin calls begin, which starts a transaction on c. That may wait for a lock.
 	Begin(ctx context.Context, c Conn, wait time.Duration, begin func() error) (Answer, error)
 	Savepoints() Savepoints

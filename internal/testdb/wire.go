@@ -19,7 +19,7 @@ func isCommit(e Engine, request []byte) bool {
 	case Postgres:
 		return bytes.EqualFold(request, []byte("Q\x00\x00\x00\x0bCOMMIT\x00")) || bytes.HasSuffix(request, []byte("SELECT; COMMIT\x00"))
 	case MySQL:
-		return bytes.EqualFold(request, []byte("\x07\x00\x00\x00\x03COMMIT"))
+		return bytes.EqualFold(request, []byte("\x07\x00\x00\x00\x03COMMIT")) || bytes.Contains(request, []byte("COMMIT; SELECT 1 FROM DUAL"))
 	default:
 		// A transaction manager request, whose type follows the packet's and the request's headers.
 		const transactionManager, typeOffset, commit = 14, 8 + 22, 7

@@ -72,12 +72,15 @@ func (t *Transaction) sendBegin(ctx context.Context, a *acquire.Attempt, conn *s
 	txCtx, t.interrupt = context.WithCancel(context.WithoutCancel(a.Ctx))
 	detach := context.AfterFunc(ctx, t.interrupt)
 	opts := &sql.TxOptions{Isolation: a.Isolation}
+	offer := t.newOffer(a)
 	if conn == nil { // the wrapper may prepare each statement, and keep it, so BEGIN is not deferred
 		tx, err = gormx.Begin(txCtx, a.Source, opts)
 		answer.Code = engine.Granted
 	} else {
-		if len(a.Locks) > 0 && connector.InUse() && a.Engine.DefersBegin(ctx, a.On(conn)) {
-			txCtx = connector.DeferBegin(txCtx, &deferred)
+		if len(a.Locks) > 0 && connector.InUse() {
+			if batch, ok := a.Engine.Batch(ctx, a.On(conn)); ok {
+				offer.Batch, txCtx = batch, offer.In(txCtx)
+			}
 		}
 		answer, err = a.Engine.Begin(ctx, a.On(conn), a.ServerWait(), func() (err error) {
 			tx, err = gormx.Begin(txCtx, conn, opts)
@@ -86,9 +89,22 @@ func (t *Transaction) sendBegin(ctx context.Context, a *acquire.Attempt, conn *s
 	}
 	inTime := detach()
 	if !inTime || err != nil {
-		return answer, deferred, a.Failure(ctx, acquire.StageServer, err)
+		return answer, false, a.Failure(ctx, acquire.StageServer, err)
 	}
-	return answer, deferred, nil
+	offer.Begun = true
+	return answer, offer.Accepted, nil
+}
+
+// newOffer lets a connector release the locks with COMMIT or ROLLBACK.
+func (t *Transaction) newOffer(a *acquire.Attempt) *connector.Offer {
+	var keys []lock.Key
+	return &connector.Offer{
+		Release: func() string {
+			keys = t.Keys()
+			return a.Engine.ReleaseQuery(keys)
+		},
+		Released: func() { t.released.Store(int64(len(keys))) },
+	}
 }
 
 // undoTry gives back the connection of a try that was not granted, if there is one.

@@ -46,7 +46,16 @@ func (t *Transaction) Reset(pool gorm.ConnPool, failed, inDoubt bool) (fit bool)
 		defer t.acquiring.Unlock()
 	}
 	setIsolation := t.first.Joined == nil && t.first.Isolation != sql.LevelDefault
-	return t.Pool.Engine.Reset(t.first.Ctx, t.first.On(pool), engine.Ended{Failed: failed, InDoubt: inDoubt || !idle, SetIsolation: setIsolation, Keys: t.Keys})
+	return t.Pool.Engine.Reset(t.first.Ctx, t.first.On(pool), engine.Ended{Failed: failed, InDoubt: inDoubt || !idle, SetIsolation: setIsolation, Keys: t.unreleased})
+}
+
+// unreleased has all keys or none. If one was granted too late for the connector, releasing the others
+// again fails, and the connection is closed.
+func (t *Transaction) unreleased() []lock.Key {
+	if keys := t.Keys(); int64(len(keys)) != t.released.Load() {
+		return keys
+	}
+	return nil
 }
 
 // End implements txstate.Holder.

@@ -38,6 +38,8 @@ type Transaction struct {
 	initial []lock.Lock
 	// witness is made by the first Fence.
 	witness atomic.Pointer[lock.Key]
+	// released is how many names a connector has released with the transaction's end.
+	released atomic.Int64
 	// acquiring is held for each request.
 	acquiring  sync.Mutex
 	savepoints savepoints

@@ -26,6 +26,8 @@ type Engine struct {
 	servers sync.Map
 	// snapshotAtBegin is set once it is known whether a transaction has a snapshot before its first statement.
 	snapshotAtBegin atomic.Pointer[bool]
+	// batching is set once it is known how the server takes several statements in one message.
+	batching atomic.Pointer[batching]
 }
 
 func (*Engine) Needed(_, neverGranted []lock.Lock) []lock.Lock { return neverGranted }
@@ -144,15 +146,18 @@ func (m *Engine) release(ctx context.Context, c engine.Conn, keys []lock.Key) (b
 	if len(keys) == 0 {
 		return true, nil
 	}
-	all, err := m.evaluate(ctx, c, func(at place) string {
-		var calls strings.Builder
-		calls.Grow(100 * len(keys))
-		for _, key := range keys {
-			fmt.Fprintf(&calls, ", IFNULL(RELEASE_LOCK('%s'), 0)", Name(at.database, key))
-		}
-		return "LEAST(1" + calls.String() + ")"
-	})
+	all, err := m.evaluate(ctx, c, func(at place) string { return releaseAll(at.database, keys) })
 	return all.Int64 == 1, err
+}
+
+// releaseAll is an expression that is 1 if all keys were held.
+func releaseAll(database string, keys []lock.Key) string {
+	var calls strings.Builder
+	calls.Grow(100 * len(keys))
+	for _, key := range keys {
+		fmt.Fprintf(&calls, ", IFNULL(RELEASE_LOCK('%s'), 0)", Name(database, key))
+	}
+	return "LEAST(1" + calls.String() + ")"
 }
 
 func (m *Engine) Held(ctx context.Context, c engine.Conn, granted lock.Lock) (lock.Mode, error) {

@@ -24,7 +24,7 @@ SELECT min(tried), ` + pgDemoted + `, ` + pgSnapshotIsFixed + `, %s FROM walk GR
 const pgAnnounceTaken = `substring(left(concat(string_agg((string_to_array($5::text, ' '))[min(tried)], '') OVER (), $6::text), 63) FROM '^.*[}]')`
 
 func (p *Engine) lockFree(ctx context.Context, c engine.Conn, r engine.Request) (engine.Answer, error) {
-	keys, _, _ := p.arrays(r.Locks)
+	keys, _ := p.arrays(r.Locks)
 	var taken []lock.Lock
 	var standby, snapshotIsFixed bool
 	args := []any{"{" + keys + "}", len(r.Locks), r.Limit, r.AllowStale || r.Unused}

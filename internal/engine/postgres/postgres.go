@@ -84,26 +84,33 @@ var pgLockOneIn = map[lock.Mode]string{
 	lock.Shared:    strings.ReplaceAll(pgLockOne, "{_shared}", "_shared"),
 }
 
+// pgTryOne goes with BEGIN, so it is planned each time, and asks no more than a free key on a plain
+// primary needs. It has a row if the key is granted.
+const pgTryOne = `SELECT WHERE CASE WHEN ` + pgMayBeDemoted + `%s THEN false ELSE pg_try_advisory_xact_lock%s('%d'::bigint) END`
+
 // pgLockMany takes any number of keys in order under one deadline. Its inner block
 // is a subtransaction, so a refusal frees the keys before it and leaves the
 // transaction usable. It adds 8 times the index of the refused key to its answer.
 // Each expression that a block runs is planned anew, so few are on the way to a free key.
+//
+// A block takes no parameters, and each text of one is an entry of pg_stat_statements. So the request
+// comes in a setting, as an array: the wait in milliseconds, and for each key itself and its flags.
 const pgLockMany = `DO $$
-DECLARE keys bigint[] := '{%[1]s}'; answer int; at int; before text; left_ms bigint;
+DECLARE request bigint[] := current_setting('applock.answer'); answer int; at int; before text; left_ms bigint;
 BEGIN
-	IF ` + pgMayBeDemoted + ` OR (NOT %[5]t AND ` + pgSnapshotIsFixed + `) THEN
-		answer := CASE WHEN ` + pgDemoted + ` THEN 7 WHEN NOT %[5]t AND ` + pgSnapshotIsFixed + ` THEN 6 END;
+	IF ` + pgMayBeDemoted + ` OR (NOT {stale} AND ` + pgSnapshotIsFixed + `) THEN
+		answer := CASE WHEN ` + pgDemoted + ` THEN 7 WHEN NOT {stale} AND ` + pgSnapshotIsFixed + ` THEN 6 END;
 	END IF;
 	IF answer IS NULL THEN
 		BEGIN
-			FOR i IN 1..%[7]d LOOP
-				CONTINUE WHEN CASE WHEN ('{%[2]s}'::boolean[])[i] THEN pg_try_advisory%[6]s_lock_shared(keys[i]) ELSE pg_try_advisory%[6]s_lock(keys[i]) END;
-				at := i - 1;
+			FOR i IN 2..cardinality(request) BY 2 LOOP
+				CONTINUE WHEN CASE WHEN request[i + 1] & 1 = 1 THEN pg_try_advisory{owner}_lock_shared(request[i]) ELSE pg_try_advisory{owner}_lock(request[i]) END;
+				at := i / 2 - 1;
 				before := current_setting('lock_timeout');
-				left_ms := ceil(%[4]d - 1000 * extract(epoch FROM clock_timestamp() - statement_timestamp()));
-				IF NOT ('{%[3]s}'::boolean[])[i] OR (%[4]d >= 0 AND left_ms <= 0) THEN RAISE lock_not_available; END IF;
+				left_ms := ceil(request[1] - 1000 * extract(epoch FROM clock_timestamp() - statement_timestamp()));
+				IF request[i + 1] & 2 = 2 OR (request[1] >= 0 AND left_ms <= 0) THEN RAISE lock_not_available; END IF;
 				PERFORM set_config('lock_timeout', greatest(left_ms, 0)::text, true);
-				IF ('{%[2]s}'::boolean[])[i] THEN PERFORM pg_advisory%[6]s_lock_shared(keys[i]); ELSE PERFORM pg_advisory%[6]s_lock(keys[i]); END IF;
+				IF request[i + 1] & 1 = 1 THEN PERFORM pg_advisory{owner}_lock_shared(request[i]); ELSE PERFORM pg_advisory{owner}_lock(request[i]); END IF;
 				PERFORM set_config('lock_timeout', before, true);
 				answer := 2;
 			END LOOP;
@@ -113,8 +120,14 @@ BEGIN
 			WHEN deadlock_detected THEN answer := 8 * coalesce(at, 0) + 5;
 		END;
 	END IF;
-	PERFORM set_config('applock.answer', coalesce(answer, 1)::text, %[8]t);
+	before := set_config('applock.answer', coalesce(answer, 1)::text, {local});
 END $$; `
+
+// The flags of a key in the request.
+const (
+	pgShared = 1 << iota
+	pgNoWait
+)
 
 const (
 	pgLastAnswer   = "current_setting('applock.answer')::int"
@@ -157,12 +170,34 @@ func (p *Engine) lockTransaction(ctx context.Context, c engine.Conn, r engine.Re
 	if len(r.Locks) > 1 && !witnessed || r.NoParameters && r.Announce {
 		return p.lockMany(ctx, c, r)
 	}
+	if r.NoParameters && !witnessed {
+		if answer, err := p.tryOne(ctx, c, r); err != nil || answer.Code != engine.TimedOut {
+			return answer, err
+		}
+	}
 	mayWait := r.Wait != 0 && !r.Locks[0].NoWait
 	answer, err := p.lockOne(ctx, c, r, mayWait && !r.Joined)
 	if err != nil || answer.Code != engine.TimedOut || !mayWait || !r.Joined {
 		return answer, err
 	}
 	return p.lockMany(ctx, c, r)
+}
+
+// tryOne answers TimedOut if lockOne must decide.
+func (p *Engine) tryOne(ctx context.Context, c engine.Conn, r engine.Request) (engine.Answer, error) {
+	stale := " OR " + pgSnapshotIsFixed
+	if r.AllowStale {
+		stale = ""
+	}
+	granted, err := c.Exec(ctx, fmt.Sprintf(pgTryOne, stale, p.sharedSuffix(r.Locks[0]), Key(r.Locks[0].Key)))
+	switch {
+	case err != nil:
+		return pgFailure(r, err)
+	case granted == 1:
+		return engine.Answer{Code: engine.Granted}, nil
+	default:
+		return engine.Answer{Code: engine.TimedOut}, nil
+	}
 }
 
 func (p *Engine) lockOne(ctx context.Context, c engine.Conn, r engine.Request, wait bool) (engine.Answer, error) {
@@ -179,9 +214,6 @@ func (p *Engine) lockOne(ctx context.Context, c engine.Conn, r engine.Request, w
 	if len(r.Locks) > 1 {
 		args = append(args, Key(r.Locks[1].Key))
 		query = strings.Replace(query, " OFFSET 0", fmt.Sprintf(", pg_advisory_xact_lock($%d::bigint) OFFSET 0", len(args)), 1)
-	}
-	if r.NoParameters { // none is the user's text
-		query, args = strings.NewReplacer("$1::bigint", fmt.Sprintf("'%d'::bigint", args[0]), "$2", "'"+timeout+"'", "$3", strconv.FormatBool(r.AllowStale)).Replace(query), nil
 	}
 	code, err := c.Exec(ctx, query, args...)
 	if err == nil {
@@ -209,25 +241,37 @@ func (p *Engine) lockMany(ctx context.Context, c engine.Conn, r engine.Request) 
 	return pgAnswer(code)
 }
 
-// lockBlock fills in pgLockMany. Unless its answer is local, that outlasts a commit.
+// lockBlock is the request and pgLockMany. Unless its answer is local, that outlasts a commit.
 func (p *Engine) lockBlock(r engine.Request, localAnswer bool) string {
-	keys, shared, waits := p.arrays(r.Locks)
+	request := strconv.AppendInt(nil, engine.Milliseconds(r.Wait), 10)
+	for _, l := range r.Locks {
+		flags := 0
+		if p.Effective(l.Mode) == lock.Shared {
+			flags |= pgShared
+		}
+		if l.NoWait {
+			flags |= pgNoWait
+		}
+		request = fmt.Appendf(request, ",%d,%d", Key(l.Key), flags)
+	}
 	owner := "_xact"
 	if r.Owner == engine.Session {
 		owner = ""
 	}
-	return fmt.Sprintf(pgLockMany, keys, shared, waits, engine.Milliseconds(r.Wait), r.AllowStale, owner, len(r.Locks), localAnswer)
+	block := strings.ReplaceAll(pgLockMany, "{owner}", owner)
+	block = strings.ReplaceAll(block, "{stale}", strconv.FormatBool(r.AllowStale))
+	block = strings.ReplaceAll(block, "{local}", strconv.FormatBool(localAnswer))
+	return "SELECT WHERE set_config('applock.answer', '{" + string(request) + "}', true) IS NULL; " + block
 }
 
-// arrays spells the elements of three array literals: the keys, which are shared, and which may wait.
-func (p *Engine) arrays(locks []lock.Lock) (keys, shared, waits string) {
-	var all [3][]string
+// arrays spells the elements of two array literals: the keys, and which are shared.
+func (p *Engine) arrays(locks []lock.Lock) (keys, shared string) {
+	var all [2][]string
 	for _, l := range locks {
 		all[0] = append(all[0], strconv.FormatInt(Key(l.Key), 10))
 		all[1] = append(all[1], strconv.FormatBool(p.Effective(l.Mode) == lock.Shared)[:1])
-		all[2] = append(all[2], strconv.FormatBool(!l.NoWait)[:1])
 	}
-	return strings.Join(all[0], ","), strings.Join(all[1], ","), strings.Join(all[2], ",")
+	return strings.Join(all[0], ","), strings.Join(all[1], ",")
 }
 
 func pgAnswer(code int64) (engine.Answer, error) {

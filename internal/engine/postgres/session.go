@@ -77,9 +77,9 @@ const (
 )
 
 // mark starts each statement. It tells Inspect which transactions are one wait or hold, and how many
-// microseconds that has lasted.
+// microseconds that has lasted. It is an empty statement, or pg_stat_statements would count it as part of BEGIN.
 func mark(c engine.Conn) string {
-	return fmt.Sprintf("/* applock wait %d %d */ ", c.Shown.ID, time.Since(c.Shown.Since).Microseconds())
+	return fmt.Sprintf("/* applock wait %d %d */; ", c.Shown.ID, time.Since(c.Shown.Since).Microseconds())
 }
 
 func (p *Engine) waitForSession(ctx context.Context, c engine.Conn, r engine.Request, begin string) (engine.Answer, error) {

@@ -32,7 +32,7 @@ func (p *Engine) lockFirst(ctx context.Context, c engine.Conn, r engine.Request)
 // the next, in one message. Session locks carry them over the commit. A transaction stays open
 // throughout, so a pooler keeps the session. It also reports whether the level needed this.
 func (p *Engine) lockAndRestart(ctx context.Context, c engine.Conn, r engine.Request) (_ engine.Answer, needed bool, _ error) {
-	keys, shared, _ := p.arrays(r.Locks)
+	keys, shared := p.arrays(r.Locks)
 	forEach := func(function, condition string) string {
 		return fmt.Sprintf("SELECT count(CASE WHEN shared THEN %s_shared(key) IS NULL ELSE %[1]s(key) IS NULL END) "+
 			"FROM unnest('{%s}'::bigint[], '{%s}'::boolean[]) AS k(key, shared) WHERE %s; ", function, keys, shared, condition)

@@ -5,20 +5,21 @@ import (
 	"fmt"
 	"strings"
 
+	"github.com/gorm-applock/applock/internal/connector"
 	"github.com/gorm-applock/applock/internal/engine"
 )
 
-// DefersBegin is false behind Pgpool-II. That does not count a lock that came with BEGIN as a write,
+// Batch is refused behind Pgpool-II. That does not count a lock that came with BEGIN as a write,
 // and so would send the transaction's reads to a standby.
-func (p *Engine) DefersBegin(ctx context.Context, c engine.Conn) bool {
+func (p *Engine) Batch(ctx context.Context, c engine.Conn) (connector.Batch, bool) {
 	if behind := p.pgpool.Load(); behind != nil {
-		return !*behind
+		return connector.Batch{}, !*behind
 	}
 	behind, err := behindPgpool(ctx, c)
 	if err == nil {
 		p.pgpool.Store(&behind)
 	}
-	return err == nil && !behind
+	return connector.Batch{}, err == nil && !behind
 }
 
 // behindPgpool asks what only Pgpool-II answers; PostgreSQL itself gives an error. c has no transaction.

@@ -21,7 +21,7 @@ var postgresDialect = &dialect{
 	upsert:      postgresUpsert,
 	within: func(ctx context.Context, s *statements, wait time.Duration, statement string) (int64, error) {
 		// The setting ends with the message, or with the transaction of which the caller has no other use.
-		return s.run(ctx, fmt.Sprintf("SET LOCAL lock_timeout = %d; %s", max(wait.Milliseconds(), 1), statement))
+		return s.run(ctx, fmt.Sprintf("SELECT set_config('lock_timeout', '%d', true); %s", max(wait.Milliseconds(), 1), statement))
 	},
 	outcomeOf: func(err error) outcome {
 		return map[string]outcome{"55P03": busy, "22003": leased, "40001": stale, "40P01": deadlocked, "57014": canceled, "25006": readOnly,
@@ -33,7 +33,7 @@ var postgresDialect = &dialect{
 // if the transaction has one snapshot, or 3 if a row was also new. Pgpool-II goes by its first
 // statement, whose function makes it send the transaction's later reads to the primary.
 const postgresLock = `SELECT %s; SAVEPOINT applock_row;
-WITH w AS (INSERT INTO {table} AS l (id, holder, used_at) SELECT id, %d, {seconds} FROM unnest(ARRAY[%s]) AS id WHERE %s
+WITH w AS (INSERT INTO {table} AS l (id, holder, used_at) SELECT id, %d, {seconds} FROM unnest('{%s}'::text[]) AS id WHERE %s
 ON CONFLICT (id) DO UPDATE SET %s RETURNING writes)
 SELECT set_config('applock.answer', CASE WHEN NOT ` + postgres.SnapshotIsFixed + ` THEN '1' WHEN min(writes) > 0 THEN '2' ELSE '3' END, true) FROM w;
 RELEASE SAVEPOINT applock_row; SELECT %s FROM generate_series(1, current_setting('applock.answer')::int)`
@@ -56,7 +56,7 @@ func postgresUpsert(ctx context.Context, s *statements, u upsert) (outcome, erro
 		wanted = "NOT " + postgres.SnapshotIsFixed
 	}
 	start := time.Now()
-	answer, err := s.run(ctx, fmt.Sprintf(postgresLock, strings.Join(set, ", "), s.stamp, list(u.ids...), wanted, u.changes("l.", s.stamp, overflow), strings.Join(restore, ", ")))
+	answer, err := s.run(ctx, fmt.Sprintf(postgresLock, strings.Join(set, ", "), s.stamp, strings.Join(u.ids, ","), wanted, u.changes("l.", s.stamp, overflow), strings.Join(restore, ", ")))
 	switch {
 	case err == nil && answer == 0:
 		return failed, engine.ErrNoCode

@@ -24,6 +24,7 @@ import (
 
 	"gorm.io/gorm"
 
+	"github.com/gorm-applock/applock/internal/connector"
 	"github.com/gorm-applock/applock/internal/engine"
 	"github.com/gorm-applock/applock/internal/lock"
 	"github.com/gorm-applock/applock/internal/sqltable"
@@ -132,6 +133,14 @@ func (e *Engine) Reset(ctx context.Context, c engine.Conn, ended engine.Ended) b
 		ended.Keys = func() []lock.Key { return nil }
 	}
 	return e.Engine.Reset(ctx, c, ended)
+}
+
+// Batch is only for a server that has nothing to release. On the others a row is not locked by a query.
+func (e *Engine) Batch(ctx context.Context, c engine.Conn) (connector.Batch, bool) {
+	if e.Traits().LocksOutlive {
+		return connector.Batch{}, false
+	}
+	return e.Engine.Batch(ctx, c)
 }
 
 // Sessions returns the server's, which are kept beside the leases.

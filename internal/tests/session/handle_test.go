@@ -248,7 +248,7 @@ func TestCanceledRequestLeavesTheOtherHandles(t *testing.T) {
 func TestPanickingLoggerLeavesTheOtherHandles(t *testing.T) {
 	world.Each(t, func(w *world.World) {
 		kept := w.LockSession(w.DB, "kept")
-		for _, statement := range []string{"sp_getapplock|pg_try_advisory|GET_LOCK", `APPLOCK_MODE.*\s+EXEC|/ SELECT WHERE|LEAST\(1`} {
+		for _, statement := range []string{"sp_getapplock|pg_try_advisory|GET_LOCK", `APPLOCK_MODE.*\s+EXEC|/; SELECT WHERE|LEAST\(1`} {
 			log := &world.PanicsOn{Interface: logger.Discard, Statement: regexp.MustCompile(statement)}
 			assert.PanicsWithValue(w, world.ErrBoom, func() { _ = applock.WithSessionLock(w.DB.Session(&gorm.Session{Logger: log}), "a", world.Idle) })
 			assert.False(w, w.Busy("a"))

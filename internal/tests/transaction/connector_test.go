@@ -26,7 +26,11 @@ func TestConnectorRoundTrips(t *testing.T) {
 		w.CreateModels()
 		w, proxy := w.BehindProxy()
 		count := func(run func() error) int64 { return world.RoundTrips(w, proxy, run) }
-		extra := map[testdb.Engine]int64{testdb.Postgres: 0, testdb.SQLServer: 1, testdb.MySQL: 2}[w.Engine]
+		extra := map[testdb.Engine]int64{testdb.SQLServer: 1}[w.Engine]
+		joined := map[testdb.Engine]int64{testdb.MySQL: 1}[w.Engine] + 1
+		if w.Engine == testdb.MySQL && !w.MariaDB {
+			extra = 2
+		}
 		unlocked := count(func() error { return w.DB.Transaction(world.Increment) })
 		options := [][]applock.Option{nil, {applock.Announce()}, {applock.Shared}}
 		if w.Engine == testdb.Postgres {
@@ -38,7 +42,7 @@ func TestConnectorRoundTrips(t *testing.T) {
 			}
 		}
 		assert.Equal(w, 3+extra, count(func() error { return w.DB.Model(world.InvoiceNo(1)).Update("status", "a").Error }), "BEGIN, UPDATE, COMMIT")
-		assert.Equal(w, unlocked+max(extra, 1), count(func() error {
+		assert.Equal(w, unlocked+joined, count(func() error {
 			return w.DB.Transaction(func(tx *gorm.DB) error {
 				require.NoError(w, applock.Acquire(tx, []string{"a"}))
 				return world.Increment(tx)
