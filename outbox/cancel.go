@@ -23,7 +23,9 @@ func Cancel(db *gorm.DB, id string) (bool, error) { return DefaultTable.Cancel(d
 // message, even if that attempt failed or never started.
 //
 // If db is in a transaction, the result holds once that commits, and Cancel sees the messages that
-// the transaction sees. Keep it short: a relay that wants the message may wait for its end.
+// the transaction sees. Until it ends, the later messages of the key wait. Other keys go on, except
+// before MariaDB 10.6 and MySQL 8.0, and on SQL Server without READ_COMMITTED_SNAPSHOT: there a relay
+// may wait for its end.
 func (t Table) Cancel(db *gorm.DB, id string) (bool, error) {
 	s, err := t.open(db)
 	if err != nil {

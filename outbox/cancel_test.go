@@ -153,3 +153,104 @@ func TestCancelAfterTheServerRolledBack(t *testing.T) {
 		awaitBacklog(t, db, 1, 0)
 	}, testdb.SQLite, testdb.MySQL)
 }
+
+// skipLocked are the engines whose relay can pass the row of an open Cancel. SQLite has one writer,
+// and Babelfish ignores READPAST.
+var skipLocked = []testdb.Engine{testdb.Postgres, testdb.MySQL}
+
+// strictly fails the test at an error of the relay.
+func strictly(t *testing.T) outbox.Option {
+	return outbox.OnError(func(err error) { t.Error(err) })
+}
+
+// requireRelayMoves has two messages of another key delivered in turn, which takes a claim, a record
+// and another claim.
+func requireRelayMoves(t *testing.T, db *gorm.DB, in inbox) {
+	t.Helper()
+	for range 2 {
+		add(t, db, outbox.Message{Key: "other"})
+		require.Equal(t, "other", receive(t, in).Key)
+	}
+}
+
+func TestOpenCancelDelaysOnlyItsKey(t *testing.T) {
+	testdb.Each(t, func(t *testing.T, d *testdb.Database) {
+		db := open(t, d)
+		for _, c := range []struct {
+			name   string
+			before []string
+			delay  time.Duration
+			commit bool
+		}{
+			{name: "a head"},
+			{name: "a head, for good", commit: true},
+			{name: "the end of a delay", delay: time.Millisecond},
+			{name: "read ahead", before: []string{"0", "1", "2"}},
+			{name: "read ahead, for good", before: []string{"0", "1", "2"}, commit: true},
+		} {
+			t.Run(c.name, func(t *testing.T) {
+				require.NoError(t, db.Exec("DELETE FROM applock_outbox").Error)
+				for _, id := range c.before {
+					add(t, db, outbox.Message{ID: id, Key: "k"})
+				}
+				require.NoError(t, addAfter(db, c.delay, outbox.Message{ID: "canceled", Key: "k"}))
+				add(t, db, outbox.Message{ID: "behind", Key: "k"})
+				tx, in := db.Begin(), newInbox()
+				defer tx.Rollback()
+				requireCancel(t, true, tx, "canceled")
+				start(t, db, in.deliver, strictly(t))
+				for _, id := range c.before {
+					require.Equal(t, id, receive(t, in).ID)
+				}
+				requireRelayMoves(t, db, in)
+
+				if c.commit {
+					require.NoError(t, tx.Commit().Error)
+				} else {
+					require.NoError(t, tx.Rollback().Error)
+					require.Equal(t, "canceled", receive(t, in).ID)
+				}
+				require.Equal(t, "behind", receive(t, in).ID)
+			})
+		}
+	}, skipLocked...)
+}
+
+// A Cancel that comes too late can keep the claimed row locked: on MySQL if its snapshot is older
+// than the claim, and on PostgreSQL if it had to wait for the claim.
+func TestLateCancelDelaysOnlyItsKey(t *testing.T) {
+	testdb.Each(t, func(t *testing.T, d *testdb.Database) {
+		db := open(t, d)
+		for _, result := range []error{nil, errDeclined} {
+			require.NoError(t, db.Exec("DELETE FROM applock_outbox").Error)
+			add(t, db, outbox.Message{ID: "late", Key: "k"}, outbox.Message{ID: "behind", Key: "k"})
+			tx, g, failures := db.Begin(), newGate(), make(chan error, 100)
+			defer tx.Rollback()
+			var seq int64
+			require.NoError(t, tx.Raw("SELECT MIN(seq) FROM applock_outbox").Scan(&seq).Error)
+			stop := start(t, db, func(ctx context.Context, m outbox.Message) error {
+				if err := g.deliver(ctx, m); m.ID != "late" || outbox.DeliveryOf(ctx).Attempt > 1 {
+					return err
+				}
+				return result
+			}, outbox.OnError(func(err error) { failures <- err }))
+			require.Equal(t, "late", receive(t, g.inbox).ID)
+			requireCancel(t, false, tx, "late")
+			if d.Engine == testdb.Postgres {
+				require.NoError(t, tx.Exec("SELECT 1 FROM applock_outbox WHERE seq = ? FOR UPDATE", seq).Error)
+			}
+			close(g.opened)
+			requireRelayMoves(t, db, g.inbox)
+			require.Empty(t, failures)
+
+			require.NoError(t, tx.Commit().Error)
+			if result != nil {
+				require.ErrorIs(t, receive(t, failures), result)
+				require.Equal(t, "late", receive(t, g.inbox).ID)
+			}
+			require.Equal(t, "behind", receive(t, g.inbox).ID) // long before the lease ends
+			stop()
+			require.Empty(t, failures)
+		}
+	}, skipLocked...)
+}

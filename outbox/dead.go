@@ -70,7 +70,7 @@ func Requeue(db *gorm.DB, ids ...string) (int64, error) { return DefaultTable.Re
 // letter's, and returns how many it changed.
 func (t Table) Requeue(db *gorm.DB, ids ...string) (int64, error) {
 	return t.changeDead(db, ids, func(s *store, seqs string) string {
-		return s.updateOf("attempts = 0, due_at = {now}", "seq "+seqs)
+		return fmt.Sprintf(s.update, "attempts = 0, due_at = {now}", "seq "+seqs)
 	})
 }
 

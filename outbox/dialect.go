@@ -47,16 +47,23 @@ type dialect struct {
 	nextHeads func(seqs string) string
 	// unkeyed takes a limit, and selects the seq of due messages that have no key.
 	unkeyed string
-	// claim takes a token, a lease and a list of seq, and leases those that are due and have no token.
-	claim string
 	// update takes assignments and a condition that lists seq. It must touch no other row,
 	// which a writer may have yet to commit.
 	update string
+	// updateUnlocked is update for a relay, and skips rows that are locked. conditionFirst is set
+	// if its condition comes before its assignments.
+	updateUnlocked string
+	conditionFirst bool
+	// noWait, if set, comes before update so that it fails at a locked row, which is quicker than
+	// updateUnlocked while there is none. knowsNoWait selects whether the server has that.
+	noWait, knowsNoWait string
 	// remove deletes a list of seq with the same care. " AND ..." can follow it.
 	remove func(seqs string) string
 
 	// read comes before a SELECT, and committed after its table, so that it waits for no writer.
 	read, committed string
+	// uncommitted comes after the table in a SELECT that lists seq, and must neither skip nor wait.
+	uncommitted string
 	// bySeq comes after the table in a SELECT that lists seq and must skip none of them.
 	bySeq string
 	// byKey comes after the table in a SELECT of one key's messages.

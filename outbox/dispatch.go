@@ -13,6 +13,8 @@ const (
 	stepTimeout = 30 * time.Second
 	// linger is how long a free worker waits for the others, so that one statement serves many.
 	linger = 5 * time.Millisecond
+	// lockedPause is the time until another try to record an outcome whose row was locked.
+	lockedPause = 20 * time.Millisecond
 	// maxClaim is a batch of keys and a batch of messages without one.
 	maxClaim = 2 * batchSize
 )
@@ -143,6 +145,9 @@ func (d *dispatcher) wait(ctx context.Context, pause time.Duration) {
 	if d.unfinished() >= d.concurrency {
 		pause = d.poll // nothing can be claimed before an outcome arrives
 	}
+	if len(d.finished) > 0 {
+		pause = min(pause, lockedPause)
+	}
 	deadline := time.Now().Add(pause)
 	timer := time.NewTimer(pause)
 	defer timer.Stop()
@@ -181,7 +186,6 @@ func (d *dispatcher) finish(ctx context.Context) {
 		if len(d.finished) == 0 {
 			d.finished = append(d.finished, <-d.outcomes)
 		}
-		d.collect()
 		if !d.insist(ctx) {
 			return
 		}
@@ -193,11 +197,12 @@ func (d *dispatcher) insist(ctx context.Context) bool {
 	ctx, cancel := context.WithTimeout(ctx, stopGrace)
 	defer cancel()
 	for failures := 1; ctx.Err() == nil; failures++ {
-		err := d.record(ctx)
-		if err == nil {
+		d.collect()
+		if err := d.record(ctx); err != nil {
+			d.report(ctx, err)
+		} else if len(d.finished) == 0 {
 			return true
 		}
-		d.report(ctx, err)
 		rest(ctx, failures)
 	}
 	return false

@@ -59,7 +59,7 @@ func (d *dispatcher) claimFollowers(ctx context.Context) error {
 		rest := d.followers[m.seq][1:]
 		delete(d.followers, m.seq)
 		if !all {
-			// Another relay has taken something over, or the answer was lost. Give back what may be ours.
+			// Something was locked, canceled or taken over, or the answer was lost. Give back what may be ours.
 			d.held[next[i].seq] = true
 			d.finished = append(d.finished, outcome{leased: next[i], skipped: true})
 			continue
@@ -119,6 +119,6 @@ func (s *store) markDeliveredAndClaim(ctx context.Context, done, next []leased, 
 	const set = "delivered_at = CASE WHEN lease IS NULL THEN 0 ELSE {now} END, due_at = CASE WHEN lease IS NULL THEN {now} + ? END, " +
 		"lease = CASE WHEN lease IS NULL THEN ? ELSE NULLIF(lease, lease) END"
 	where := fmt.Sprintf("seq %s AND (%s OR seq %s AND "+claimable+")", allAmong, isDone, nextAmong)
-	n, err := s.Exec(ctx, s.updateOf(set, where), slices.Concat([]any{d.Milliseconds(), next[0].token}, allSeqs, doneArgs, nextSeqs)...)
+	n, err := s.changeUnlocked(ctx, set, []any{d.Milliseconds(), next[0].token}, where, slices.Concat(allSeqs, doneArgs, nextSeqs))
 	return err == nil && n == int64(len(done)+len(next)), err
 }

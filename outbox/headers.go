@@ -81,13 +81,15 @@ type Delivery struct {
 // DeliveryOf returns the delivery that a handler's context belongs to. For any other context it
 // returns the zero Delivery.
 func DeliveryOf(ctx context.Context) Delivery {
-	d, _ := ctx.Value(deliveryKey{}).(Delivery)
-	return d
+	if d, ok := ctx.Value(deliveryKey{}).(*Delivery); ok {
+		return *d
+	}
+	return Delivery{}
 }
 
 // withDelivery returns the context for m's handler.
 func (m leased) withDelivery(ctx context.Context) (context.Context, error) {
-	d := Delivery{Attempt: m.attempts + 1, Added: time.UnixMilli(m.added)}
+	d := &Delivery{Attempt: m.attempts + 1, Added: time.UnixMilli(m.added)}
 	if len(m.headers) > 0 {
 		if err := json.Unmarshal(m.headers, &d.Headers); err != nil {
 			return ctx, fmt.Errorf("its column headers is not a JSON object of strings: %w", err)

@@ -45,7 +45,7 @@ func seqsOf(msgs []leased) []int64 {
 func (s *store) lease(ctx context.Context, candidates []int64, d time.Duration) ([]leased, error) {
 	token, since := rand.Int64(), time.Now()
 	among, seqs := s.among(candidates)
-	n, err := s.Exec(ctx, fmt.Sprintf(s.claim, among), append([]any{token, d.Milliseconds()}, seqs...)...)
+	n, err := s.changeUnlocked(ctx, "lease = ?, due_at = {now} + ?", []any{token, d.Milliseconds()}, "seq "+among+" AND "+claimable, seqs)
 	if n == 0 || err != nil {
 		return nil, err
 	}
@@ -75,40 +75,46 @@ func (s *store) stillLeased(msgs []leased) (condition string, args []any) {
 	return "seq " + seqAmong + " AND lease " + tokenAmong, append(seqArgs, tokenArgs...)
 }
 
-// settle ends the leases of msgs with the given assignments, and counts those that it still had.
-func (s *store) settle(ctx context.Context, msgs []leased, set string, args ...any) (settled int64, _ error) {
-	for chunk := range slices.Chunk(msgs, 2*batchSize) {
-		condition, conditionArgs := s.stillLeased(chunk)
-		n, err := s.Exec(ctx, s.updateOf("lease = NULL, "+set, condition), slices.Concat(args, conditionArgs)...)
-		if err != nil {
-			return settled, err
-		}
-		settled += n
-	}
-	return settled, nil
+// settlement is the result of ending leases. Those that it leaves out were taken over.
+type settlement struct {
+	ended int64
+	// locked has the seq of those to try again. A Cancel that came too late keeps such a lock.
+	locked []int64
 }
 
-func (s *store) markDelivered(ctx context.Context, msgs []leased) error {
-	_, err := s.settle(ctx, msgs, "due_at = NULL, delivered_at = {now}")
-	return err
+// settle ends the leases of msgs with the given assignments.
+func (s *store) settle(ctx context.Context, msgs []leased, set string, args ...any) (result settlement, _ error) {
+	for chunk := range slices.Chunk(msgs, 2*batchSize) {
+		condition, conditionArgs := s.stillLeased(chunk)
+		n, err := s.changeUnlocked(ctx, "lease = NULL, "+set, args, condition, conditionArgs)
+		var locked []int64
+		if err == nil && n < int64(len(chunk)) {
+			locked, err = s.findSeqs(ctx, s.read+"SELECT seq FROM {table}"+s.uncommitted+" WHERE "+condition, conditionArgs...)
+		}
+		if err != nil {
+			return result, err
+		}
+		result.ended, result.locked = result.ended+n, append(result.locked, locked...)
+	}
+	return result, nil
+}
+
+func (s *store) markDelivered(ctx context.Context, msgs []leased) (settlement, error) {
+	return s.settle(ctx, msgs, "due_at = NULL, delivered_at = {now}")
 }
 
 // handBack lets any relay claim msgs at once, and counts no attempt. Its due_at shows Cancel that
 // a handler may have seen them.
-func (s *store) handBack(ctx context.Context, msgs []leased) error {
-	_, err := s.settle(ctx, msgs, "due_at = created_at - 1")
-	return err
+func (s *store) handBack(ctx context.Context, msgs []leased) (settlement, error) {
+	return s.settle(ctx, msgs, "due_at = created_at - 1")
 }
 
-func (s *store) markFailed(ctx context.Context, m leased, cause error, delay time.Duration) error {
-	_, err := s.countFailure(ctx, m, cause, "due_at = {now} + ?", atLeast(delay))
-	return err
+func (s *store) markFailed(ctx context.Context, m leased, cause error, delay time.Duration) (settlement, error) {
+	return s.countFailure(ctx, m, cause, "due_at = {now} + ?", atLeast(delay))
 }
 
-// markDead reports whether m is now a dead letter. If not, another relay has taken it over.
-func (s *store) markDead(ctx context.Context, m leased, cause error) (bool, error) {
-	n, err := s.countFailure(ctx, m, cause, "due_at = NULL")
-	return n > 0, err
+func (s *store) markDead(ctx context.Context, m leased, cause error) (settlement, error) {
+	return s.countFailure(ctx, m, cause, "due_at = NULL")
 }
 
 // atLeast is the milliseconds to add to {now} for a delay. Both are cut to a millisecond.
@@ -116,16 +122,16 @@ func atLeast(delay time.Duration) int64 { return delay.Milliseconds() + 2 }
 
 // countFailure falls back to ASCII, since a text that the connection's character set refuses
 // would stop the relay for good.
-func (s *store) countFailure(ctx context.Context, m leased, cause error, set string, args ...any) (int64, error) {
-	write := func(text string) (int64, error) {
+func (s *store) countFailure(ctx context.Context, m leased, cause error, set string, args ...any) (settlement, error) {
+	write := func(text string) (settlement, error) {
 		return s.settle(ctx, []leased{m}, set+", attempts = attempts + 1, last_error = ?", append(args, text)...)
 	}
 	text := storable(cause)
-	n, err := write(text)
+	result, err := write(text)
 	if plain := notASCII.ReplaceAllString(text, "?"); err != nil && plain != text {
 		return write(plain)
 	}
-	return n, err
+	return result, err
 }
 
 var notASCII = regexp.MustCompile(`[^[:ascii:]]`)

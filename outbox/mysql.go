@@ -4,6 +4,9 @@ import "strings"
 
 const mysqlOldest = "(SELECT o.seq FROM {table} o FORCE INDEX (by_key) WHERE o.delivered_at = 0 AND o.msg_key = h.msg_key ORDER BY o.delivered_at, o.msg_key, o.seq LIMIT 1)"
 
+// mysqlLockTimeout starts the text of the error that noWait gives.
+const mysqlLockTimeout = "Error 1205"
+
 // InnoDB locks every row that a write reads, so writes are held to the primary key: a scan,
 // which the optimizer prefers on a small table, would wait for uncommitted messages.
 var mysql = dialect{
@@ -46,8 +49,15 @@ FROM (
 ORDER BY h.msg_key`,
 	nextHeads: nextHeadsBy(mysqlOldest),
 	unkeyed:   "SELECT seq FROM {table} FORCE INDEX ({index}) WHERE {ready} AND msg_key = '' AND due_at <= {now} ORDER BY seq LIMIT ?",
-	claim:     "UPDATE {table} FORCE INDEX (PRIMARY) SET lease = ?, due_at = {now} + ? WHERE seq %s AND " + claimable,
 	update:    "UPDATE {table} FORCE INDEX (PRIMARY) SET %s WHERE %s",
+	// Only a SELECT can skip, from MariaDB 10.6 and MySQL 8.0; an older server waits. DISTINCT keeps
+	// it from being merged into the UPDATE.
+	updateUnlocked: `UPDATE (
+	SELECT DISTINCT seq AS n FROM {table} FORCE INDEX (PRIMARY) WHERE %[2]s FOR UPDATE /*M!100600 SKIP LOCKED */ /*!80001 SKIP LOCKED */
+) unlocked STRAIGHT_JOIN {table} FORCE INDEX (PRIMARY) ON seq = n SET %[1]s`,
+	conditionFirst: true,
+	noWait:         "/*M!100600 SET STATEMENT innodb_lock_wait_timeout = 0 FOR */ ",
+	knowsNoWait:    "SELECT /*M!100600 1 + */ 0",
 	// A plain DELETE takes no index hint, and MariaDB ignores one on a list, so join the list.
 	remove: func(seqs string) string {
 		rows := strings.NewReplacer("IN (?", "(SELECT ? AS n", ", ?", " UNION SELECT ?").Replace(seqs)

@@ -46,10 +46,9 @@ SELECT msg_key, seq, CASE WHEN due_at <= {now} AND seq = ` + postgresOldest + ` 
 	nextHeads: nextHeadsBy(postgresOldest),
 	// With msg_key = '' the planner could get the order from the primary key, and read every
 	// delivered row.
-	unkeyed: "SELECT seq FROM {table} WHERE {ready} AND msg_key <= '' AND due_at <= {now} ORDER BY {order}msg_key, seq LIMIT ?",
-	claim: `UPDATE {table} SET lease = ?, due_at = {now} + ?
-WHERE seq = ANY (ARRAY(SELECT seq FROM {table} WHERE seq %s AND ` + claimable + ` FOR UPDATE SKIP LOCKED))`,
-	update: "UPDATE {table} SET %s WHERE %s",
-	remove: plainRemove,
-	limit:  " LIMIT ?",
+	unkeyed:        "SELECT seq FROM {table} WHERE {ready} AND msg_key <= '' AND due_at <= {now} ORDER BY {order}msg_key, seq LIMIT ?",
+	update:         "UPDATE {table} SET %s WHERE %s",
+	updateUnlocked: "UPDATE {table} SET %s WHERE seq = ANY (ARRAY(SELECT seq FROM {table} WHERE %s FOR UPDATE SKIP LOCKED))",
+	remove:         plainRemove,
+	limit:          " LIMIT ?",
 }

@@ -20,7 +20,8 @@ func (d *dispatcher) dropRecorded() {
 // record stores the collected outcomes. Those that it cannot store stay for the next call.
 func (d *dispatcher) record(ctx context.Context) error {
 	defer d.dropRecorded()
-	var delivered, skipped []leased
+	delivered := make([]leased, 0, len(d.finished))
+	var skipped []leased
 	var failed []outcome
 	for _, o := range d.finished {
 		switch {
@@ -32,53 +33,56 @@ func (d *dispatcher) record(ctx context.Context) error {
 			failed = append(failed, o)
 		}
 	}
-	if err := d.store.markDelivered(ctx, delivered); err != nil {
+	result, err := d.store.markDelivered(ctx, delivered)
+	if err != nil {
 		return fmt.Errorf("mark delivered: %w", err)
 	}
-	d.forget(delivered...)
-	for _, m := range delivered {
+	for _, m := range d.forget(result, delivered...) {
 		d.noteDelivered(m)
 	}
-	d.lapWanted = d.lapWanted || len(skipped)+len(failed) > 0
-	if err := d.store.handBack(ctx, skipped); err != nil {
+	if result, err = d.store.handBack(ctx, skipped); err != nil {
 		return fmt.Errorf("hand back: %w", err)
 	}
-	d.forget(skipped...)
+	undelivered := len(d.forget(result, skipped...))
 	for _, o := range failed {
-		if err := d.recordFailure(ctx, o); err != nil {
+		if result, err = d.recordFailure(ctx, o); err != nil {
 			return fmt.Errorf("mark failed: %w", err)
 		}
-		d.forget(o.leased)
+		undelivered += len(d.forget(result, o.leased))
 	}
+	d.lapWanted = d.lapWanted || undelivered > 0
 	return nil
 }
 
-func (d *dispatcher) recordFailure(ctx context.Context, o outcome) (err error) {
-	attempt, last, dead := o.attempts+1, d.maxAttempts, false
+func (d *dispatcher) recordFailure(ctx context.Context, o outcome) (result settlement, err error) {
+	attempt, last := o.attempts+1, d.maxAttempts
 	if o.advice != nil && o.advice.permanent {
 		last = attempt
 	}
 	switch {
 	case attempt >= last:
-		dead, err = d.store.markDead(ctx, o.leased, o.err)
+		result, err = d.store.markDead(ctx, o.leased, o.err)
 	case o.advice != nil:
-		err = d.store.markFailed(ctx, o.leased, o.err, o.advice.delay)
+		result, err = d.store.markFailed(ctx, o.leased, o.err, o.advice.delay)
 	default:
-		err = d.store.markFailed(ctx, o.leased, o.err, d.backoff.Delay(attempt))
+		result, err = d.store.markFailed(ctx, o.leased, o.err, d.backoff.Delay(attempt))
 	}
-	if err != nil {
-		return err
+	if err != nil || len(result.locked) > 0 {
+		return result, err
 	}
-	if dead && d.hooks.Dead != nil {
+	if attempt >= last && result.ended > 0 && d.hooks.Dead != nil {
 		d.callBack(ctx, func() { d.hooks.Dead(ctx, d.table, o.ID) })
 	}
 	d.report(ctx, fmt.Errorf("message %s: attempt %d of %d: %w", o.ID, attempt, last, o.err))
-	return nil
+	return result, nil
 }
 
-func (d *dispatcher) forget(msgs ...leased) {
+// forget lets go of those of msgs that were not locked, and returns them.
+func (d *dispatcher) forget(result settlement, msgs ...leased) []leased {
+	msgs = slices.DeleteFunc(msgs, func(m leased) bool { return slices.Contains(result.locked, m.seq) })
 	for _, m := range msgs {
 		delete(d.held, m.seq)
 		delete(d.followers, m.seq)
 	}
+	return msgs
 }

@@ -215,8 +215,11 @@ func (s *store) endDelays(ctx context.Context) (more bool, _ error) {
 	if !s.hasDelays {
 		return false, nil
 	}
-	n, err := s.changeFound(ctx, "not_before > 0 AND not_before <= {now} ORDER BY not_before"+s.limit, []any{maxClaim}, func(seqs string) string {
-		return s.updateOf("not_before = 0", "seq "+seqs)
-	})
+	seqs, err := s.findSeqs(ctx, s.read+"SELECT seq FROM {table}"+s.committed+" WHERE not_before > 0 AND not_before <= {now} ORDER BY not_before"+s.limit, maxClaim)
+	if len(seqs) == 0 || err != nil {
+		return false, err
+	}
+	among, args := s.among(seqs)
+	n, err := s.changeUnlocked(ctx, "not_before = 0", nil, "seq "+among, args)
 	return n > 0, err
 }

@@ -43,10 +43,10 @@ var sqlite = dialect{
 	LIMIT ? + 1
 )
 SELECT msg_key, seq, CASE WHEN due_at <= {now} AND seq = ` + sqliteOldest + ` THEN 1 ELSE 0 END FROM head h WHERE seq IS NOT NULL ORDER BY msg_key`,
-	nextHeads: nextHeadsBy(sqliteOldest),
-	unkeyed:   "SELECT seq FROM {table} WHERE {ready} AND msg_key = x'' AND due_at <= {now} ORDER BY seq LIMIT ?",
-	claim:     "UPDATE {table} SET lease = ?, due_at = {now} + ? WHERE seq %s AND " + claimable,
-	update:    "UPDATE {table} SET %s WHERE %s",
-	remove:    plainRemove,
-	limit:     " LIMIT ?",
+	nextHeads:      nextHeadsBy(sqliteOldest),
+	unkeyed:        "SELECT seq FROM {table} WHERE {ready} AND msg_key = x'' AND due_at <= {now} ORDER BY seq LIMIT ?",
+	update:         "UPDATE {table} SET %s WHERE %s",
+	updateUnlocked: "UPDATE {table} SET %s WHERE %s",
+	remove:         plainRemove,
+	limit:          " LIMIT ?",
 }

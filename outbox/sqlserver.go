@@ -6,8 +6,9 @@ const (
 	// sp_executesql, and the settings end with it.
 	readCommitted = "SET TRANSACTION ISOLATION LEVEL READ COMMITTED; SET XACT_ABORT ON; "
 	// readPast skips rows that a writer has yet to commit, with or without read-committed snapshot.
-	readPast = " WITH (READPAST, READCOMMITTEDLOCK)"
-	older    = ", FORCESEEK) WHERE o.delivered_at = 0 AND o.msg_key = h.msg_key AND o.seq < h.seq)"
+	readPast        = " WITH (READPAST, READCOMMITTEDLOCK)"
+	readUncommitted = " WITH (READUNCOMMITTED, FORCESEEK)"
+	older           = ", FORCESEEK) WHERE o.delivered_at = 0 AND o.msg_key = h.msg_key AND o.seq < h.seq)"
 	// whenOlder gives 0 if an undelivered row comes before h. It looks without locks first. That misses
 	// the row of a Cancel that may yet roll back, which is all that the second look can wait for.
 	whenOlder = "WHEN EXISTS (SELECT 1 FROM {table} o WITH (READUNCOMMITTED" + older + " THEN 0 " +
@@ -80,16 +81,17 @@ SELECT h.seq FROM @head h WHERE h.seq IS NOT NULL AND CASE ` + whenOlder + " ELS
 	},
 	unkeyed: readCommitted + "SELECT seq FROM {table}" + readPast +
 		" WHERE {ready} AND msg_key <= 0x AND due_at <= {now} ORDER BY msg_key, seq OFFSET 0 ROWS FETCH NEXT ? ROWS ONLY",
-	claim: readCommitted + "UPDATE m SET lease = ?, due_at = {now} + ? FROM {table} m WITH (READPAST, UPDLOCK, ROWLOCK, FORCESEEK) WHERE seq %s AND " + claimable,
 	// A scan would wait for uncommitted messages.
-	update: readCommitted + "UPDATE m SET %s FROM {table} m WITH (ROWLOCK, FORCESEEK) WHERE %s",
+	update:         readCommitted + "UPDATE m SET %s FROM {table} m WITH (ROWLOCK, FORCESEEK) WHERE %s",
+	updateUnlocked: readCommitted + "UPDATE m SET %s FROM {table} m WITH (READPAST, UPDLOCK, ROWLOCK, FORCESEEK) WHERE %s",
 	remove: func(seqs string) string {
 		return readCommitted + "DELETE m FROM {table} m WITH (ROWLOCK, FORCESEEK) WHERE seq " + seqs
 	},
-	read:      readCommitted,
-	committed: readPast,
-	bySeq:     " WITH (FORCESEEK)",
-	skipped:   []string{" WITH (READUNCOMMITTED, FORCESEEK)", " WITH (READCOMMITTED, FORCESEEK)"},
+	read:        readCommitted,
+	committed:   readPast,
+	uncommitted: readUncommitted,
+	bySeq:       " WITH (FORCESEEK)",
+	skipped:     []string{readUncommitted, " WITH (READCOMMITTED, FORCESEEK)"},
 	// No relay changes id, so in its index only an uncommitted insert or delete has a lock.
 	undelivered: "SELECT COUNT(*) FROM {table} u WITH (READUNCOMMITTED) WHERE u.delivered_at = 0" +
 		" AND EXISTS (SELECT 1 FROM {table} c" + readPast + " WHERE c.id = u.id)",

@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"math/bits"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -24,8 +25,9 @@ type store struct {
 	*dialect
 	*sqltable.Conn
 	db *gorm.DB
-	// hasDelays says that the table has not_before. A relay sets it once it has inspected the table.
-	inspected, hasDelays bool
+	// hasDelays says that the table has not_before, and hasNoWait that the server knows noWait. A relay
+	// sets them once it has inspected the table.
+	inspected, hasDelays, hasNoWait bool
 }
 
 // open returns the table where a write through db would go.
@@ -60,8 +62,20 @@ func (t Table) onSource(db *gorm.DB) (*store, error) {
 	return s, nil
 }
 
-func (s *store) updateOf(assignments, condition string) string {
-	return fmt.Sprintf(s.update, assignments, condition)
+// changeUnlocked updates the rows of a condition that lists seq, and counts them. It skips those
+// that are locked: a relay that waited for the transaction of a Cancel would delay every key.
+func (s *store) changeUnlocked(ctx context.Context, set string, setArgs []any, condition string, conditionArgs []any) (int64, error) {
+	if s.hasNoWait {
+		n, err := s.Exec(ctx, s.noWait+fmt.Sprintf(s.update, set, condition), slices.Concat(setArgs, conditionArgs)...)
+		if err == nil || !strings.Contains(err.Error(), mysqlLockTimeout) {
+			return n, err
+		}
+	}
+	first, second := setArgs, conditionArgs
+	if s.conditionFirst {
+		first, second = second, first
+	}
+	return s.Exec(ctx, fmt.Sprintf(s.updateUnlocked, set, condition), slices.Concat(first, second)...)
 }
 
 func (s *store) findSeqs(ctx context.Context, query string, args ...any) ([]int64, error) {

@@ -59,7 +59,8 @@ func (d *dispatcher) takeOver(ctx context.Context) error {
 		last := m.failures()+1 >= d.maxAttempts
 		switch {
 		case m.token < 0 && m.failures() >= d.maxAttempts:
-			if err := d.recordFailure(ctx, outcome{leased: m, err: errNoResult}); err != nil {
+			// If its row is locked, a later poll finds it again.
+			if _, err := d.recordFailure(ctx, outcome{leased: m, verdict: verdict{err: errNoResult}}); err != nil {
 				return err
 			}
 		case last && len(d.held) > 0:
@@ -100,7 +101,7 @@ func (s *store) takeOver(ctx context.Context, m leased, d time.Duration) ([]leas
 	if m.token < 0 {
 		set += ", attempts = attempts + 1, last_error = '" + errNoResult.Error() + "'"
 	}
-	n, err := s.Exec(ctx, s.updateOf(set, "seq = ? AND lease = ?"), token, d.Milliseconds(), m.seq, m.token)
+	n, err := s.changeUnlocked(ctx, set, []any{token, d.Milliseconds()}, "seq = ? AND lease = ?", []any{m.seq, m.token})
 	if n == 0 || err != nil {
 		return nil, err
 	}

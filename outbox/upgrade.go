@@ -3,9 +3,11 @@ package outbox
 import (
 	"context"
 	"fmt"
+	"slices"
 	"strings"
 
 	"github.com/gorm-applock/applock"
+	"github.com/gorm-applock/applock/internal/sqltable"
 )
 
 // The columns that an older table may lack.
@@ -73,6 +75,13 @@ func (s *store) inspect(ctx context.Context) error {
 			return err
 		}
 		has[column.name] = err == nil
+	}
+	if s.knowsNoWait != "" {
+		knows, err := sqltable.Column[bool](ctx, s.Conn, s.knowsNoWait)
+		if err != nil {
+			return err
+		}
+		s.hasNoWait = slices.Contains(knows, true)
 	}
 	s.inspected, s.hasDelays = true, has[delaysColumn]
 	words, headers := withoutDelays, headersColumn

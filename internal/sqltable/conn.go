@@ -3,6 +3,7 @@ package sqltable
 import (
 	"context"
 	"errors"
+	"strings"
 	"time"
 
 	"gorm.io/gorm"
@@ -26,6 +27,11 @@ type Conn struct {
 	// last look.
 	noAutocommit bool
 	asked        time.Time
+	// last spares the rendering of a statement that is sent many times in a row.
+	last struct {
+		words          *strings.Replacer
+		statement, sql string
+	}
 }
 
 // Exec runs a statement and returns how many rows it changed.
@@ -42,7 +48,7 @@ func (c *Conn) Exec(ctx context.Context, statement string, args ...any) (int64, 
 	})
 }
 
-// Select scans each row of a query into the fields of a new T.
+// Select scans each row of a query into the fields of one T, and returns a copy for each.
 func Select[T any](ctx context.Context, c *Conn, fields func(*T) []any, query string, args ...any) (all []T, err error) {
 	// SQL Server gives up a read without locks if a row moves under it.
 	const dataMoved, tries = 601, 4
@@ -70,9 +76,10 @@ func scanAll[T any](ctx context.Context, pool gorm.ConnPool, fields func(*T) []a
 	if err != nil {
 		return nil, err
 	}
+	var row T
+	into := fields(&row)
 	for err == nil && rows.Next() {
-		var row T
-		err = rows.Scan(fields(&row)...)
+		err = rows.Scan(into...)
 		all = append(all, row)
 	}
 	if err := errors.Join(err, rows.Err(), rows.Close()); err != nil {
@@ -83,7 +90,10 @@ func scanAll[T any](ctx context.Context, pool gorm.ConnPool, fields func(*T) []a
 
 // send renders a statement, and has run send it to the right pool or transaction.
 func (c *Conn) send(ctx context.Context, statement string, run func(gorm.ConnPool, string) (int64, error)) (rows int64, err error) {
-	statement, began := c.Render(statement), time.Now()
+	if c.last.statement != statement || c.last.words != c.Words {
+		c.last.words, c.last.statement, c.last.sql = c.Words, statement, c.Render(statement)
+	}
+	statement, began := c.last.sql, time.Now()
 	runOn := func(pool gorm.ConnPool) (err error) {
 		rows, err = run(pool, statement)
 		return err
