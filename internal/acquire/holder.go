@@ -46,6 +46,8 @@ type Grant struct {
 	Protects bool
 	// stale is set while every request for the lock has allowed a stale snapshot.
 	stale bool
+	// slotSince is set for a semaphore's slot: see [queue.Queue.SlotTaken].
+	slotSince time.Time
 }
 
 // NewHolder lists a holder in the attempt's pool until its End. open says whether its locks
@@ -80,6 +82,9 @@ func (h *Holder) Add(a *Attempt, locks []lock.Lock) (anyNew bool) {
 		g, held := h.grants[l.Key]
 		if !held {
 			g.Mode, g.stale = l.Mode, true
+		}
+		if !held && a.Semaphore.Slots > 1 && a.Picks() && !l.IsCompanion() {
+			g.slotSince = a.queue().SlotTaken(l.Key)
 		}
 		anyNew = anyNew || g.stale
 		g.stale = g.stale && a.AllowStale
@@ -136,7 +141,18 @@ func (h *Holder) Released(key lock.Key) {
 	for held := range h.grants {
 		h.raiseHighest(held)
 	}
-	h.Pool.queues[h.owner].Freed(slices.Values([]lock.Key{key}))
+	h.freed(map[lock.Key]Grant{key: g})
+}
+
+// freed tells those who wait for a slot.
+func (h *Holder) freed(grants map[lock.Key]Grant) {
+	q := h.Pool.queues[h.owner]
+	for key, g := range grants {
+		if !g.slotSince.IsZero() {
+			q.SlotFreed(key, g.slotSince)
+		}
+	}
+	q.Freed(maps.Keys(grants))
 }
 
 // Holds reports whether key was granted.
@@ -189,7 +205,7 @@ func (h *Holder) End() {
 	id, since, ctx, observers, grants := h.id, h.since, h.ctx, h.observers, h.grants
 	h.id, h.grants, h.ctx = 0, nil, nil
 	h.mu.Unlock()
-	h.Pool.queues[h.owner].Freed(maps.Keys(grants))
+	h.freed(grants)
 	if id != 0 {
 		emit(ctx, observers, Event{Kind: EventEnd, Owner: h.owner, Holder: id, Age: time.Since(since)})
 	}

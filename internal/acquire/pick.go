@@ -6,6 +6,7 @@ import (
 
 	"github.com/gorm-applock/applock/internal/engine"
 	"github.com/gorm-applock/applock/internal/lock"
+	"github.com/gorm-applock/applock/internal/queue"
 )
 
 // PollInterval is how often a caller that cannot wait at the server asks again.
@@ -99,7 +100,7 @@ func (h *Holder) Pick(a *Attempt, try func(candidates []lock.Lock) (engine.Answe
 		return engine.Answer{Code: engine.TimedOut}, nil
 	}
 	for ; ; waited = true {
-		answer, err := try(slots)
+		answer, err := h.trySlots(a, slots, try)
 		if answer.Granted() && waited {
 			answer.Code = engine.GrantedAfterWait
 		}
@@ -107,4 +108,16 @@ func (h *Holder) Pick(a *Attempt, try func(candidates []lock.Lock) (engine.Answe
 			return answer, err
 		}
 	}
+}
+
+// trySlots leaves resting slots to other processes, unless h has the first slot already, or too
+// little time to wait for the end of a rest.
+func (h *Holder) trySlots(a *Attempt, slots []lock.Lock, try func([]lock.Lock) (engine.Answer, error)) (engine.Answer, error) {
+	if wait := a.ServerWait(); (wait == lock.Forever || wait > 2*queue.SlotRest) && !h.Holds(slots[0].Key) {
+		slots = a.queue().NotResting(slots)
+	}
+	if len(slots) == 0 {
+		return engine.Answer{Code: engine.TimedOut}, nil
+	}
+	return try(slots)
 }

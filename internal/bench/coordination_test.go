@@ -34,6 +34,46 @@ func BenchmarkCoordination(b *testing.B) {
 	}
 }
 
+// BenchmarkSlots prints how two busy pools, which share nothing but the server, divide a semaphore.
+func BenchmarkSlots(b *testing.B) {
+	for _, e := range []testdb.Engine{testdb.Postgres, testdb.MySQL, testdb.SQLServer} {
+		b.Run(string(e), func(b *testing.B) {
+			d := testdb.New(b, e)
+			fmt.Printf("\n| `Slots(2)`, %s | One pool, grants a second | Two pools, grants a second | The smaller share |\n|---|--:|--:|--:|\n", e)
+			sharedSlots("server's locks", newRig(b, d).plugin, newRig(b, d).plugin)
+			sharedSlots("`LockTable`", withTable(b, d, ""), withTable(b, d, ""))
+			b.ReportMetric(0, "ns/op")
+		})
+	}
+}
+
+func sharedSlots(keeper string, first, second contender) {
+	const workers, hold = 4, 50 * time.Millisecond
+	two := applock.Slots(2)
+	measure := func(kind string, take func(*gorm.DB) error) {
+		busy := func(pools ...contender) []float64 {
+			var crowds []*crowd
+			for _, c := range pools {
+				crowds = append(crowds, newCrowd(workers, func(int) { assert.NoError(c, take(c.db)) }))
+				defer crowds[len(crowds)-1].workers.Wait()
+				time.Sleep(hold / 2) // so the first has every slot when the second comes
+			}
+			return rates(crowds...)
+		}
+		f := medians(func() []float64 {
+			alone, both := busy(first)[0], busy(first, second)
+			return []float64{alone, both[0] + both[1], min(both[0], both[1]) / (both[0] + both[1])}
+		})
+		row(kind+", "+keeper, "%.0f | %.0f | %.0f%%", f[0], f[1], 100*f[2])
+	}
+	measure("Transaction", func(db *gorm.DB) error {
+		return applock.WithAppLock(db, "export", func(*gorm.DB) error { time.Sleep(hold); return nil }, two)
+	})
+	measure("Session", func(db *gorm.DB) error {
+		return applock.WithSessionLock(db, "export", func(context.Context) error { time.Sleep(hold); return nil }, two)
+	})
+}
+
 func (c contender) lockSession(name string, opts ...applock.Option) *applock.Handle {
 	h, err := applock.LockSession(c.db, name, opts...)
 	require.NoError(c, err)

@@ -29,13 +29,16 @@ type Queue struct {
 	arrivals uint64
 	// semaphores are those that callers wait for.
 	semaphores map[lock.Key]*semaphore
+	// freedSlots are those that were freed within the last SlotRest.
+	freedSlots map[lock.Key]*slotUse
 }
 
 // New returns a queue for an engine that takes the effective mode for each
 // requested one. A serial queue treats all names as one and admits one caller at
 // a time.
 func New(effective func(lock.Mode) lock.Mode, serial bool) *Queue {
-	return &Queue{effective: effective, serial: serial, lines: map[lock.Key]*line{}, semaphores: map[lock.Key]*semaphore{}}
+	return &Queue{effective: effective, serial: serial, lines: map[lock.Key]*line{},
+		semaphores: map[lock.Key]*semaphore{}, freedSlots: map[lock.Key]*slotUse{}}
 }
 
 // Ticket is one request's entries in the queue. A nil ticket has none.

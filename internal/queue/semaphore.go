@@ -111,9 +111,13 @@ func (q *Queue) Freed(keys iter.Seq[lock.Key]) {
 		return
 	}
 	for key := range keys {
-		if s := q.semaphores[key.Semaphore()]; s != nil {
-			close(s.freed)
-			s.freed = make(chan struct{})
-		}
+		q.wake(key)
+	}
+}
+
+func (q *Queue) wake(slot lock.Key) {
+	if s := q.semaphores[slot.Semaphore()]; s != nil {
+		close(s.freed)
+		s.freed = make(chan struct{})
 	}
 }

@@ -7,12 +7,14 @@ import (
 	"sync"
 	"sync/atomic"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"gorm.io/gorm"
 
 	"github.com/gorm-applock/applock"
+	"github.com/gorm-applock/applock/internal/queue"
 	"github.com/gorm-applock/applock/internal/testdb"
 	"github.com/gorm-applock/applock/internal/tests/world"
 )
@@ -66,6 +68,29 @@ func (conformance) WaiterGetsWhicheverSlotFrees(w *world.World) {
 			}
 		}
 	}
+}
+
+// Load can only lengthen the times, so it cannot fail this.
+func (conformance) SlotRestsAfterLongUse(w *world.World) {
+	w.NeedsDistinctNames()
+	two := applock.Slots(2)
+	kinds := []func(name string, work func()) error{
+		func(name string, work func()) error {
+			return applock.WithAppLock(w.DB, name, func(*gorm.DB) error { work(); return nil }, two)
+		},
+		func(name string, work func()) error {
+			return applock.WithSessionLock(w.DB, name, func(context.Context) error { work(); return nil }, two)
+		},
+	}
+	names := world.Numbered(len(kinds))
+	for _, name := range names {
+		w.Hold(w.Rival, name) // which leaves one slot
+	}
+	world.InParallel(len(kinds), func(i int) {
+		var freed time.Time
+		assert.NoError(w, kinds[i](names[i], func() { time.Sleep(queue.MaxSlotUse); freed = time.Now() }))
+		assert.NoError(w, kinds[i](names[i], func() { assert.GreaterOrEqual(w, time.Since(freed), queue.SlotRest) }))
+	})
 }
 
 func (conformance) LargestNumberOfSlotsIsTheLimit(w *world.World) {
