@@ -2,7 +2,6 @@ package txstate
 
 import (
 	"errors"
-	"regexp"
 	"strings"
 )
 
@@ -57,11 +56,6 @@ func runInOrder(fns []func()) {
 		defer fns[i]()
 	}
 }
-
-// savepointSQL matches every engine's way to set, release and roll back to a savepoint. GORM's
-// nested Transaction has no hook, so its SQL is all that the plugin sees of it.
-var savepointSQL = regexp.MustCompile(`(?is)^(?:\s|/\*.*?\*/|--[^\n]*\n)*(savepoint|save|release|rollback)\b` +
-	`(?:\s+(?:work|transaction|tran)\b)?(?:\s+to\b)?(?:\s+savepoint\b)?\s*["'\[\x60]?([^\s;"'\]\x60]*)`)
 
 var errOverrun = errors.New("a nested transaction was rolled back while another goroutine used the same transaction, " +
 	"which would have undone that one's work; nest from one goroutine at a time, or give a goroutine applock.Detach(ctx)")

@@ -1,10 +1,6 @@
 package txstate
 
-import (
-	"regexp"
-
-	"github.com/gorm-applock/applock/internal/lock"
-)
+import "github.com/gorm-applock/applock/internal/lock"
 
 // snapshot follows whether the transaction's plain reads may miss what a lock's last holder committed.
 type snapshot struct {
@@ -16,10 +12,6 @@ type snapshot struct {
 	rewrite func(string) string
 	asked   bool
 }
-
-// writeSQL matches statements that lock whatever they read, and so start no snapshot, unless through a
-// trigger or a stored function.
-var writeSQL = regexp.MustCompile(`(?is)^(?:\s|/\*.*?\*/)*(?:(?:insert|update|delete|replace|savepoint|release|rollback)\b|set\s+(?:@|names|session|local|\w+\s*=))`)
 
 // NoteRead notes a plain read that did not pass the wrapper.
 func (r *Record) NoteRead() {

@@ -114,7 +114,7 @@ var (
 	// The catalog has no snapshot, and MySQL refuses to lock it.
 	catalog = regexp.MustCompile(`(?i)\b(?:from|join)\W+(?:information|performance)_schema\b`)
 	// afterEnd is what may follow a statement's semicolon.
-	afterEnd = regexp.MustCompile(`(?s)^(?:[\s;]|/\*.*?\*/|(?:--\s|#)[^\n]*)*$`)
+	afterEnd = regexp.MustCompile(`^(?:[\s;]|/\*(?:[^*]|\*+[^*/])*\*+/|(?:--\s|#)[^\n]*)*$`)
 )
 
 // lockRead makes a query a locking read. It cannot do that for a procedure, or for several statements.

@@ -41,6 +41,11 @@ func TestOnlyASingleQueryIsMadeALockingRead(t *testing.T) {
 	}
 }
 
+func TestStatementBetweenCommentsIsNoComment(t *testing.T) {
+	_, current := lockRead("SELECT 1; /* a */ SELECT 2 /* b */")
+	assert.False(t, current)
+}
+
 // FuzzLockRead checks that a rewrite only adds brackets and locking clauses.
 func FuzzLockRead(f *testing.F) {
 	f.Add("SELECT (SELECT ')') UNION SELECT 1 -- x")
