@@ -150,7 +150,7 @@ func (l *Lookup) build(q, stmt *gorm.Statement, kind Kind, clauses []string) (bu
 			gorm.Expr(" ?, ", table).Build(q)
 		}
 	})
-	built.Table = usingTables.ReplaceAllString(text(func() { q.WriteQuoted(from.table) }), ", $1")
+	built.Table, _ = usingAsComma(text(func() { q.WriteQuoted(from.table) }))
 	built.Rest = text(func() {
 		for _, other := range from.after {
 			other.Build(q)

@@ -104,11 +104,27 @@ var (
 	// tableAndAlias finds a table, without its schema, and an alias or else the keyword after it.
 	tableAndAlias = regexp.MustCompile(`(?i)^\s*(?:ONLY\s+)?(?:` + identifier + `\.)*(` + identifier + `)` +
 		`(?:\s+(?:(?:ON|INNER|LEFT|RIGHT|FULL|CROSS|NATURAL|WITH|USE|FORCE|IGNORE|PARTITION|INDEXED|NOT|TABLESAMPLE)\b|(?:AS\s+)?(` + identifier + `)))?`)
-	// usingTables matches the USING of a DELETE, and not that of a join.
-	usingTables = regexp.MustCompile(`(?i)\sUSING\s+([^(\s]|\(\s*SELECT\b)`)
+	joinOrUsing = regexp.MustCompile(`(?i)\s(?:STRAIGHT_JOIN|JOIN|USING)\b`)
 )
 
 func unquoted(name string) string { return strings.Trim(name, "`\"[]") }
+
+// withoutBrackets puts a name of the same length in the place of whatever is in brackets.
+func withoutBrackets(text string) string {
+	for inBrackets.MatchString(text) {
+		text = inBrackets.ReplaceAllStringFunc(text, func(inner string) string { return " " + strings.Repeat("_", len(inner)-2) + " " })
+	}
+	return text
+}
+
+// usingAsComma makes a list of the tables of a DELETE with USING. The USING of a join comes after its JOIN.
+func usingAsComma(tables string) (_ string, found bool) {
+	at := joinOrUsing.FindStringIndex(withoutBrackets(tables))
+	if at == nil || !strings.EqualFold(tables[at[0]+1:at[1]], "USING") {
+		return tables, false
+	}
+	return tables[:at[1]-len("USING")] + "," + tables[at[1]:], true
+}
 
 // reference returns the SQL that refers to the model's table, and whether the source's text has more
 // tables. It reads that text, as Statement.Table knows only some ways to write an alias.
@@ -118,13 +134,9 @@ func (s source) reference(q *gorm.Statement) (name string, joined bool) {
 	}
 	scratch := gormx.Scratch(q)
 	scratch.WriteQuoted(s.table)
-	text := scratch.SQL.String()
-	deletesFromFirst := usingTables.MatchString(text)
-	for inBrackets.MatchString(text) {
-		text = inBrackets.ReplaceAllString(text, " _ ")
-	}
+	text, deletesFromFirst := usingAsComma(scratch.SQL.String())
 	own := q.Schema.Table[strings.LastIndexByte(q.Schema.Table, '.')+1:]
-	tables := tableSeparator.Split(text, -1)
+	tables := tableSeparator.Split(withoutBrackets(text), -1)
 	for i, table := range tables {
 		found := tableAndAlias.FindStringSubmatch(table)
 		if found == nil {
