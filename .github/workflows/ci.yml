@@ -24,6 +24,7 @@ jobs:
           - { stage: lint, minutes: 20 }
           - { stage: compatibility, minutes: 15 }
           - { stage: test, minutes: 60 }
+          - { stage: fuzz, minutes: 15 }
           - { stage: locktable, minutes: 30 }
           - { stage: oldest, minutes: 40, oldest-go: true }
           - { stage: libtnb, minutes: 20 }
