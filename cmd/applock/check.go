@@ -55,7 +55,7 @@ func check(flags *flag.FlagSet) func(invocation) error {
 		}
 		ctx, cancel := context.WithTimeout(context.Background(), checkTimeout)
 		defer cancel()
-		report, show := checkServer(db.WithContext(ctx)), printReport
+		report, show := checkServer(db.WithContext(ctx), dialect.Table{Name: in.lockTable, KeepServerLocks: in.keepServerLocks}), printReport
 		if *asJSON {
 			show = printJSON[checkReport]
 		}
@@ -66,7 +66,7 @@ func check(flags *flag.FlagSet) func(invocation) error {
 	}
 }
 
-func checkServer(db *gorm.DB) checkReport {
+func checkServer(db *gorm.DB, table dialect.Table) checkReport {
 	report := checkReport{OK: true, Findings: []finding{}}
 	if err := applock.Check(db); err != nil {
 		var refusal *applock.Error
@@ -75,8 +75,7 @@ func checkServer(db *gorm.DB) checkReport {
 		}
 		report.OK, report.Refusal = false, strings.TrimPrefix(err.Error(), "applock: ")
 	}
-	e, _ := dialect.New(db) // as the plugin has
-	found, err := e.Survey(db.Statement.Context, engine.Conn{Pool: db.ConnPool, Config: db.Config})
+	found, err := survey(db, table)
 	for _, f := range found {
 		report.Findings = append(report.Findings, finding(f))
 	}
@@ -84,6 +83,18 @@ func checkServer(db *gorm.DB) checkReport {
 		report.Findings = append(report.Findings, finding{Topic: "settings", Value: "not read: " + err.Error(), Advice: "Look them up by hand."})
 	}
 	return report
+}
+
+func survey(db *gorm.DB, table dialect.Table) ([]engine.Finding, error) {
+	pool, err := db.DB()
+	if err != nil {
+		return nil, err
+	}
+	e, err := dialect.WithTable(db, pool, table)
+	if err != nil {
+		return nil, err
+	}
+	return e.Survey(db.Statement.Context, engine.Conn{Pool: db.ConnPool, Config: db.Config})
 }
 
 func printReport(report checkReport) error {

@@ -10,8 +10,8 @@ import (
 	"github.com/gorm-applock/applock/internal/testdb"
 )
 
-func (o operator) check() (code int, report checkReport, byTopic map[string]finding) {
-	r := o.applock("check", "-json")
+func (o operator) check(args ...string) (code int, report checkReport, byTopic map[string]finding) {
+	r := o.applock(append([]string{"check", "-json"}, args...)...)
 	require.NoError(o, json.Unmarshal([]byte(r.stdout), &report), r.stderr)
 	byTopic = map[string]finding{}
 	for _, f := range report.Findings {
@@ -32,6 +32,19 @@ func TestCheckDescribesAServerThatLocks(t *testing.T) {
 		assert.Regexp(o, `(?s)^server +\w.*\n +-> .*\nlocks +work\n$`, o.applock("check").stdout)
 		assert.Equal(o, exitUsage, o.applock("check", "name").code)
 	})
+}
+
+func TestCheckAdvisesALockTableOnGaleraUntilItHasOne(t *testing.T) {
+	t.Parallel()
+	o := operator{t, testdb.NewGalera(t).Nodes[0]}
+	code, _, found := o.check()
+	assert.Equal(t, exitFailure, code)
+	assert.Contains(t, found["role"].Advice, "LockTable")
+
+	o.createTables(inTable...)
+	code, report, found := o.check(inTable...)
+	assert.Zero(t, code, report.Refusal)
+	assert.Equal(t, finding{Topic: "role", Value: "Galera node"}, found["role"])
 }
 
 func TestCheckAndLsTellAStandbyFromThePrimary(t *testing.T) {
