@@ -97,38 +97,10 @@ func TestSourcesThatDoNotShareTheirLocksAreRefused(t *testing.T) {
 	}, testdb.SQLite, testdb.Postgres, testdb.MySQL)
 }
 
-// earlySnapshot is a driver whose transactions have their snapshot at BEGIN, as TiDB's do.
-type earlySnapshot struct{ driver.Connector }
-
-type earlySnapshotConn struct{ fullConn }
-
-type fullConn interface {
-	driver.Conn
-	driver.ConnBeginTx
-	driver.ExecerContext
-	driver.QueryerContext
-}
-
-func (c earlySnapshot) Connect(ctx context.Context) (driver.Conn, error) {
-	conn, err := c.Connector.Connect(ctx)
-	if err != nil {
-		return nil, err
-	}
-	return earlySnapshotConn{conn.(fullConn)}, nil
-}
-
-func (c earlySnapshotConn) BeginTx(ctx context.Context, opts driver.TxOptions) (driver.Tx, error) {
-	tx, err := c.fullConn.BeginTx(ctx, opts)
-	if err == nil {
-		_, err = c.ExecContext(ctx, "START TRANSACTION WITH CONSISTENT SNAPSHOT", nil)
-	}
-	return tx, err
-}
-
 func TestSnapshotThatStartsAtBeginLosesNoUpdate(t *testing.T) {
 	world.Each(t, func(w *world.World) {
 		w.CreateCounter()
-		w.Wrap = func(c driver.Connector) driver.Connector { return earlySnapshot{c} }
+		w.Wrap = world.EarlySnapshot
 		world.InParallel(4, func(int) {
 			db := w.Pool()
 			for range 25 {

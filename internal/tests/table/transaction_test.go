@@ -1,9 +1,7 @@
 package table_test
 
 import (
-	"context"
 	"database/sql"
-	"database/sql/driver"
 	"testing"
 	"time"
 
@@ -85,38 +83,10 @@ func TestWaitsLeaveTheSettingsAsTheyWere(t *testing.T) {
 	}, servers...)
 }
 
-// earlySnapshot starts the snapshot at BEGIN, as TiDB does.
-type earlySnapshot struct{ driver.Connector }
-
-type earlyConn struct{ mysqlConn }
-
-type mysqlConn interface {
-	driver.Conn
-	driver.ConnBeginTx
-	driver.ExecerContext
-	driver.QueryerContext
-}
-
-func (c earlySnapshot) Connect(ctx context.Context) (driver.Conn, error) {
-	conn, err := c.Connector.Connect(ctx)
-	if err != nil {
-		return nil, err
-	}
-	return earlyConn{conn.(mysqlConn)}, nil
-}
-
-func (c earlyConn) BeginTx(ctx context.Context, opts driver.TxOptions) (driver.Tx, error) {
-	tx, err := c.mysqlConn.BeginTx(ctx, opts)
-	if err == nil {
-		_, err = c.ExecContext(ctx, "START TRANSACTION WITH CONSISTENT SNAPSHOT", nil)
-	}
-	return tx, err
-}
-
 func TestSnapshotFromBeginLosesNoUpdate(t *testing.T) {
 	world.EachWithTable(t, func(w *world.World) {
 		w.CreateCounter()
-		w.Wrap = func(c driver.Connector) driver.Connector { return earlySnapshot{c} }
+		w.Wrap = world.EarlySnapshot
 		// It reads past the plugin, which so cannot make the read current.
 		unseen := func(tx *gorm.DB) error {
 			var total int
@@ -150,7 +120,7 @@ func TestPurgeHidesNoCommitFromAnOldSnapshot(t *testing.T) {
 	world.EachWithTable(t, func(w *world.World) {
 		w.CreateCounter()
 		if w.Engine == testdb.MySQL {
-			w.Wrap = func(c driver.Connector) driver.Connector { return earlySnapshot{c} }
+			w.Wrap = world.EarlySnapshot
 		}
 		db, blocker := w.Pool(), w.Begin(w.Rival)
 		require.NoError(w, applock.Check(db))
@@ -217,7 +187,7 @@ func TestWaiterReadsWhatALeasesHolderCommitted(t *testing.T) {
 		world.SQLDB(w, single).SetMaxOpenConns(1)
 		pools := []*gorm.DB{single}
 		if w.Engine == testdb.MySQL {
-			w.Wrap = func(c driver.Connector) driver.Connector { return earlySnapshot{c} }
+			w.Wrap = world.EarlySnapshot
 			pools = append(pools, w.Pool())
 		}
 		for i, db := range pools {

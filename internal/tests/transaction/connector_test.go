@@ -310,6 +310,7 @@ func (t slowRollbackTx) Rollback() error {
 // database/sql rolls back on a goroutine of its own, which the write does not wait for.
 func TestConnectorFreesTheLocksOfACancelledWrite(t *testing.T) {
 	world.Each(t, func(w *world.World) {
+		w.SkipWithTable("rolls back a probe of its own before the write")
 		require.NoError(w, w.Rival.Migrator().CreateTable(&hookedRow{}))
 		rollingBack, returned := make(chan struct{}), make(chan struct{})
 		w.Wrap = func(c driver.Connector) driver.Connector {
