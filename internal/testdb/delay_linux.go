@@ -7,9 +7,9 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// delay waits on a kernel timer: time.Sleep can be a millisecond late, as Go's poller waits
+// Delay waits on a kernel timer: time.Sleep can be a millisecond late, as Go's poller waits
 // in whole milliseconds, and spinning would take the processor from a benchmark.
-func delay(d time.Duration) {
+func Delay(d time.Duration) {
 	if d <= 0 {
 		return
 	}

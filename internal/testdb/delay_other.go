@@ -4,4 +4,4 @@ package testdb
 
 import "time"
 
-func delay(d time.Duration) { time.Sleep(d) }
+func Delay(d time.Duration) { time.Sleep(d) }

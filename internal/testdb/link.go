@@ -85,7 +85,7 @@ func (l *link) passRequest(data []byte) bool {
 	request := withoutUnanswered(p.engine, data)
 	if len(request) > 0 && !l.awaitsReply.Swap(true) {
 		p.roundTrips.Add(1)
-		delay(time.Duration(p.latency.Load()))
+		Delay(time.Duration(p.latency.Load()))
 	}
 	if fault := p.atCommit.Load(); fault != nil && isCommit(p.engine, request) && p.atCommit.CompareAndSwap(fault, nil) {
 		l.onReply.Store(fault)
