@@ -2,7 +2,6 @@ package table_test
 
 import (
 	"bufio"
-	"database/sql/driver"
 	"fmt"
 	"io"
 	"os"
@@ -132,7 +131,7 @@ func TestBothKindsReadWhatAHolderWithoutTheTableCommitted(t *testing.T) {
 		w.CreateCounter()
 		server := w.Open(w)
 		require.NoError(w, server.Use(applock.New()))
-		w.Wrap = func(c driver.Connector) driver.Connector { return earlySnapshot{c} }
+		w.Wrap = world.EarlySnapshot
 		both := w.Pool(applock.KeepServerLocks())
 		w.AwaitFree("counter") // or the waiter would begin again, for its new row
 		var waiter <-chan error
