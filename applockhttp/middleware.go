@@ -58,6 +58,8 @@ const packageName = "applockhttp"
 
 // New returns middleware that runs a handler under the locks that c names. db must have the applock
 // plugin. Put authentication outside the middleware, or anybody can keep a name busy.
+//
+// The answer is 500 inside an [applock.Run] on the same database, which would commit after the response.
 func New(db *gorm.DB, c Config) (func(http.Handler) http.Handler, error) {
 	if err := httpx.Check(db, c.MaxRequestBytes, c.MaxResponseBytes); err != nil {
 		return nil, err
@@ -124,7 +126,11 @@ func (m *middleware) serve(w http.ResponseWriter, r *http.Request, next http.Han
 		next.ServeHTTP(w, r)
 		return
 	}
-	x := m.Exchange(w, r, m.config.MaxResponseBytes)
+	x, err := m.Exchange(w, r, m.config.MaxResponseBytes)
+	if err != nil {
+		m.Fail(w, r, err)
+		return
+	}
 	if m.config.Session && !x.Joins() {
 		m.serveInSession(w, r, next, names)
 		return

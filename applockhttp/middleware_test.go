@@ -206,6 +206,36 @@ func TestResponseWaitsForTheCommit(t *testing.T) {
 	}, servers...)
 }
 
+// The middleware would join that transaction, and so answer before its commit.
+func TestRequestInsideRunIsRefused(t *testing.T) {
+	s := testweb.New(t, testdb.New(t, testdb.SQLite), applock.JoinContext())
+	other := testweb.New(t, testdb.New(t, testdb.SQLite), applock.JoinContext())
+	inRun := func(db *gorm.DB) testweb.Middleware {
+		return func(next http.Handler) http.Handler {
+			return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+				assert.NoError(t, applock.Run(r.Context(), db, "outer", func(ctx context.Context) error {
+					next.ServeHTTP(w, r.WithContext(ctx))
+					return nil
+				}))
+			})
+		}
+	}
+	for _, middleware := range []testweb.Middleware{s.Lock(applockhttp.Config{}), s.Once()} {
+		for _, key := range []string{"", rand.Text()} {
+			before := s.Effects()
+			s.Start(route(answerHow(s), inRun(s.DB), middleware))
+			require.Equal(t, 500, s.Post("/accounts/1/201", key).Status)
+			require.ErrorIs(t, <-s.Reported, applock.ErrInvalid)
+			require.Equal(t, before, s.Effects())
+
+			s.Start(route(answerHow(s), inRun(other.DB), middleware))
+			require.Equal(t, 201, s.Post("/accounts/1/201", key).Status, "Run is on another database")
+		}
+	}
+	s.Start(route(answerHow(s), s.Once(), inRun(s.DB), s.Lock(applockhttp.Config{})))
+	require.Equal(t, 201, s.Post("/accounts/1/201", "k").Status, "outer middleware holds the response back")
+}
+
 func TestNewRefusesBadConfig(t *testing.T) {
 	db := testdb.New(t, testdb.SQLite).Open(t)
 	names := func(*http.Request) []string { return nil }

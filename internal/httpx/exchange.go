@@ -4,9 +4,13 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"net/http"
 
 	"gorm.io/gorm"
+
+	"github.com/gorm-applock/applock"
+	"github.com/gorm-applock/applock/internal/txn"
 )
 
 // Exchange is one request on its way through one middleware, whose handler runs in a transaction.
@@ -64,16 +68,22 @@ func Tx(r *http.Request, pkg string) *gorm.DB {
 	return nil
 }
 
+var errInTransaction = fmt.Errorf("%w: the request's context has a transaction that no middleware began, so the response could be sent before its commit; "+
+	"call Run inside the middleware, or pass applock.Detach(ctx)", applock.ErrInvalid)
+
 // Exchange prepares to hold back a response of up to limit bytes.
-func (m *Middleware) Exchange(w http.ResponseWriter, r *http.Request, limit int64) *Exchange {
+func (m *Middleware) Exchange(w http.ResponseWriter, r *http.Request, limit int64) (*Exchange, error) {
 	x := &Exchange{m: m, w: w, r: r, outer: exchangeOf(r), buffer: buffer{limit: limit}}
 	// All handles from one gorm.Open have the same callbacks.
 	x.joined = x.outer.find(func(outer *Exchange) bool { return outer.m.DB.Callback() == m.DB.Callback() })
+	if !x.Joins() && txn.InContextOf(x.DB()) {
+		return nil, errInTransaction
+	}
 	x.framework, _ = w.(statusWriter)
 	if x.framework == nil && x.outer != nil {
 		x.framework = x.outer.framework
 	}
-	return x
+	return x, nil
 }
 
 // Joins reports whether outer middleware has begun a transaction on the same database.

@@ -113,6 +113,12 @@ func (c *txContext) join(db *gorm.DB) error {
 // InContext reports whether the attempt's context has a transaction on its database.
 func InContext(a *acquire.Attempt) bool { return inContext(a.Ctx).on(a.DB) != nil }
 
+// InContextOf is [InContext] for db's context and database.
+func InContextOf(db *gorm.DB) bool {
+	c := inContext(db.Statement.Context)
+	return c != nil && c.on(gormx.SourceOf(db)) != nil
+}
+
 // check returns why the transaction takes no more statements, if so.
 func (c *txContext) check() error {
 	if gormx.CheckTx(c.t.Raw()) == nil {

@@ -88,8 +88,9 @@ const peekLimit = 2 * time.Second
 // applock plugin. GET, HEAD, OPTIONS and TRACE requests pass through unchanged. A replay skips the
 // handler, so put authentication outside the middleware.
 //
-// The answer is 500 if Scope or outer middleware has used up the body, as FormValue does, or if a
-// request passes through the middleware twice.
+// The answer is 500 if Scope or outer middleware has used up the body, as FormValue does, if a
+// request passes through the middleware twice, or inside an [applock.Run] on the same database, which
+// would commit after the response.
 func New(db *gorm.DB, config Config) (func(http.Handler) http.Handler, error) {
 	return newMiddleware(db, config, false)
 }
@@ -164,7 +165,11 @@ func (m *middleware) serve(w http.ResponseWriter, r *http.Request, next http.Han
 
 // serveWithoutKey gives the handler the transaction that it expects, under a name that is never busy.
 func (m *middleware) serveWithoutKey(w http.ResponseWriter, r *http.Request, next http.Handler) {
-	x := m.Exchange(w, r, math.MaxInt64)
+	x, err := m.Exchange(w, r, math.MaxInt64)
+	if err != nil {
+		m.Fail(w, r, err)
+		return
+	}
 	run := func(tx *gorm.DB) error {
 		_, err := x.Run(tx, next, nil, isFinal)
 		return err
@@ -182,7 +187,12 @@ func (m *middleware) serveOnce(w http.ResponseWriter, r *http.Request, next http
 		m.Fail(w, r, err)
 		return
 	}
-	x, canonical := m.Exchange(w, r, m.config.MaxResponseBytes), m.canonicalFingerprint(r, body)
+	x, err := m.Exchange(w, r, m.config.MaxResponseBytes)
+	if err != nil {
+		m.Fail(w, r, err)
+		return
+	}
+	canonical := m.canonicalFingerprint(r, body)
 	stored, replayed, err := m.run(x, op, func(tx *gorm.DB) (response, error) {
 		answer, err := x.Run(tx, next, body, isFinal)
 		stored := response{Response: withoutCookies(answer)}
