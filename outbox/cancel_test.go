@@ -254,3 +254,59 @@ func TestLateCancelDelaysOnlyItsKey(t *testing.T) {
 		}
 	}, skipLocked...)
 }
+
+// lockRow locks a message's row as a Cancel does that comes too late.
+func lockRow(t *testing.T, db *gorm.DB, id string) *gorm.DB {
+	t.Helper()
+	tx := db.Begin()
+	t.Cleanup(func() { tx.Rollback() })
+	require.NoError(t, tx.Exec("SELECT seq FROM applock_outbox WHERE id = ? FOR UPDATE", []byte(id)).Error)
+	return tx
+}
+
+// The statement that records a message and claims the next can then do only the second.
+func TestLockedRowInABusyKeyKeepsTheOrder(t *testing.T) {
+	testdb.Each(t, func(t *testing.T, d *testdb.Database) {
+		db, g := open(t, d), newGate()
+		for _, id := range []string{"0", "1", "2", "locked", "4", "5"} {
+			add(t, db, outbox.Message{ID: id, Key: "k"})
+		}
+		start(t, db, func(ctx context.Context, m outbox.Message) error {
+			if m.ID == "locked" {
+				return g.deliver(ctx, m)
+			}
+			return g.inbox.deliver(ctx, m)
+		}, strictly(t))
+		require.Equal(t, []string{"0", "1", "2", "locked"}, g.ids(t, 4))
+		tx := lockRow(t, db, "locked")
+		close(g.opened)
+		requireRelayMoves(t, db, g.inbox)
+
+		require.NoError(t, tx.Commit().Error)
+		require.Equal(t, []string{"4", "5"}, g.ids(t, 2))
+		awaitBacklog(t, db, 0, 0)
+		require.Empty(t, g.inbox)
+	}, skipLocked...)
+}
+
+func TestStopGivesUpOnlyTheResultOfALockedRow(t *testing.T) {
+	db, in := open(t, testdb.New(t, testdb.Postgres)), newInbox()
+	add(t, db, outbox.Message{ID: "locked"}, outbox.Message{ID: "slow"})
+	reports, slow := make(chan error, 100), newGate()
+	stop := start(t, db, func(ctx context.Context, m outbox.Message) error {
+		if m.ID == "slow" {
+			return slow.deliver(t.Context(), m)
+		}
+		in <- m
+		<-ctx.Done()
+		return nil
+	}, outbox.OnError(func(err error) { reports <- err }))
+	receive(t, in)
+	receive(t, slow.inbox)
+	lockRow(t, db, "locked")
+	go stop()
+	require.ErrorContains(t, receive(t, reports), "message locked: its result is not recorded")
+	close(slow.opened)
+	stop()
+	awaitBacklog(t, db, 1, 0)
+}

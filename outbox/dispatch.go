@@ -192,18 +192,28 @@ func (d *dispatcher) finish(ctx context.Context) {
 	}
 }
 
-// insist tries to record for up to stopGrace, and reports whether it did.
+// insist tries to record for up to stopGrace, and reports whether the database works. It gives up
+// the outcomes whose rows stay locked.
 func (d *dispatcher) insist(ctx context.Context) bool {
-	ctx, cancel := context.WithTimeout(ctx, stopGrace)
+	grace, cancel := context.WithTimeout(ctx, stopGrace)
 	defer cancel()
-	for failures := 1; ctx.Err() == nil; failures++ {
+	var err error
+	for failures := 1; grace.Err() == nil; failures++ {
 		d.collect()
-		if err := d.record(ctx); err != nil {
+		if err = d.record(grace); err != nil {
 			d.report(ctx, err)
 		} else if len(d.finished) == 0 {
 			return true
 		}
-		rest(ctx, failures)
+		rest(grace, failures)
 	}
-	return false
+	if err != nil {
+		return false
+	}
+	for _, o := range d.finished {
+		d.report(ctx, fmt.Errorf("message %s: its result is not recorded, because another transaction has locked its row; it may be delivered again", o.ID))
+		delete(d.held, o.seq)
+	}
+	d.finished = nil
+	return true
 }
