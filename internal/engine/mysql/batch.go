@@ -37,6 +37,11 @@ func findBatch(ctx context.Context, c engine.Conn) (batching, error) {
 	if err != nil || s.isGalera() || s.isGroup() || s.distributed() != "" {
 		return batching{}, err
 	}
+	// With RELEASE the server hangs up after COMMIT, before it has answered the message.
+	var completion string
+	if err := c.Pool.QueryRowContext(ctx, "SELECT @@completion_type LIMIT 1").Scan(&completion); err != nil || completion == "RELEASE" {
+		return batching{}, err
+	}
 	const session = "SELECT CONCAT(" + mysqlServerID + ", '/', CONNECTION_ID()) LIMIT 1"
 	for _, b := range batches {
 		var begunIn, readIn sql.NullString

@@ -4,6 +4,7 @@ import (
 	"context"
 	"database/sql"
 	"database/sql/driver"
+	"net/url"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -65,6 +66,9 @@ func TestBatchedTransactionCostsNoRoundTripAndKeepsItsConnection(t *testing.T) {
 			assert.Greater(w, w.Total(), before)
 			assert.False(w, w.Busy("a"))
 		}
+		assert.Equal(w, unlocked, world.RoundTrips(w, proxy, func() error {
+			return applock.WithAppLock(w.DB, "a", world.Increment, applock.Slots(2))
+		}), "a slot")
 		require.NoError(w, applock.WithAppLock(w.DB, "a", func(tx *gorm.DB) error { return applock.Acquire(tx, []string{"b"}) }))
 		assert.False(w, w.Busy("b"), "a later name is released too")
 		assert.Equal(w, first, session())
@@ -85,6 +89,73 @@ func TestBatchedTransactionHasItsOwnLevelAlone(t *testing.T) {
 				return nil
 			}, applock.Isolation(level)))
 		}
+	})
+}
+
+func TestBatchedTransactionIsRightUnderEachSessionSetting(t *testing.T) {
+	eachBatch(t, func(w *world.World) {
+		const name = "it's \\'; */ \"縗\" ?; END"
+		settings := []string{"completion_type=CHAIN", "completion_type='RELEASE'", "autocommit=0",
+			"sql_mode=" + url.QueryEscape("'ANSI,NO_BACKSLASH_ESCAPES'"), "charset=gbk&interpolateParams=false", "charset=latin1"}
+		if w.MariaDB {
+			settings = append(settings, "sql_mode=ORACLE", "sql_mode=EMPTY_STRING_IS_NULL")
+		}
+		dsn := w.DSN
+		for _, setting := range settings {
+			w.DSN = dsn + "&" + setting
+			db, before := w.Pool(applock.Announce(), world.NoWait), w.Total()
+			release := w.Hold(w.Rival, name)
+			assert.ErrorIs(w, applock.WithAppLock(db, name, w.MustNotRun), applock.ErrTimeout, setting)
+			release()
+			assert.NoError(w, applock.WithAppLock(db, name, func(tx *gorm.DB) error {
+				assert.True(w, w.Busy(name), setting)
+				return tx.Exec("UPDATE counters SET total = total + 1").Error
+			}), setting)
+			assert.ErrorIs(w, applock.WithAppLock(db, name, func(tx *gorm.DB) error {
+				require.NoError(w, tx.Exec("UPDATE counters SET total = total + 1").Error)
+				return world.ErrBoom
+			}), world.ErrBoom, setting)
+			assert.Equal(w, before+1, w.Total(), setting)
+			w.AwaitFree(name)
+		}
+	})
+}
+
+func TestBatchedCommitThatIsCutOffIsUnknown(t *testing.T) {
+	eachBatch(t, func(w *world.World) {
+		w, proxy := w.BehindProxy()
+		for total, reachesServer := range []bool{false, true} {
+			cut := proxy.CutAtCommit(reachesServer)
+			require.ErrorIs(w, applock.WithAppLock(w.DB, "a", world.Increment, applock.Retry(3)), applock.ErrCommitUnknown)
+			<-cut
+			w.AwaitFree("a")
+			assert.Equal(w, total, w.Total())
+		}
+	})
+}
+
+// A name's hash depends on the database, so the release that goes with COMMIT does nothing here.
+func TestBatchedReleaseThatMissesLeavesNoLock(t *testing.T) {
+	eachBatch(t, func(w *world.World) {
+		require.NoError(w, applock.WithAppLock(w.Pool(), "a", func(tx *gorm.DB) error {
+			require.NoError(w, world.Increment(tx))
+			return tx.Exec("USE information_schema").Error
+		}))
+		w.AwaitFree("a")
+		assert.Equal(w, 1, w.Total())
+	})
+}
+
+func TestBatchedTransactionsLoseNoUpdate(t *testing.T) {
+	eachBatch(t, func(w *world.World) {
+		const each = 25
+		pools := []*gorm.DB{w.Pool(), w.Pool(), w.Pool(), w.Pool()}
+		world.InParallel(len(pools), func(i int) {
+			for range each {
+				assert.NoError(w, applock.WithAppLock(pools[i], "a", world.Increment, applock.Timeout(world.Patience)))
+			}
+		})
+		assert.Equal(w, each*len(pools), w.Total())
 	})
 }
 

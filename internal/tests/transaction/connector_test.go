@@ -17,6 +17,7 @@ import (
 
 	"github.com/gorm-applock/applock"
 	"github.com/gorm-applock/applock/internal/testdb"
+	"github.com/gorm-applock/applock/internal/tests/locktest"
 	"github.com/gorm-applock/applock/internal/tests/world"
 )
 
@@ -28,7 +29,9 @@ func TestConnectorRoundTrips(t *testing.T) {
 		count := func(run func() error) int64 { return world.RoundTrips(w, proxy, run) }
 		extra := map[testdb.Engine]int64{testdb.SQLServer: 1}[w.Engine]
 		joined := map[testdb.Engine]int64{testdb.MySQL: 1}[w.Engine] + 1
-		if w.Engine == testdb.MySQL && !w.MariaDB {
+		if w.Engine == testdb.MySQL && w.Table { // BEGIN goes alone, and a row needs no release
+			extra, joined = 1, 1
+		} else if w.Engine == testdb.MySQL && !w.MariaDB {
 			extra = 2
 		}
 		unlocked := count(func() error { return w.DB.Transaction(world.Increment) })
@@ -353,6 +356,7 @@ func (p wrappingPool) BeginTx(ctx context.Context, opts *sql.TxOptions) (gorm.Co
 
 func TestConnectorLocksThroughAnotherPluginsStatementCache(t *testing.T) {
 	world.EachWithConnector(t, func(w *world.World) {
+		w.SkipWithTable("locks with several statements in one message, which PostgreSQL cannot prepare")
 		db := w.Configured(&gorm.Config{PrepareStmt: true})
 		world.SQLDB(w, db).SetMaxOpenConns(1)
 		cache := db.ConnPool.(*gorm.PreparedStmtDB)
@@ -406,7 +410,7 @@ func TestConnectorSeesTheEndOnAPinnedConnectionAndOnASource(t *testing.T) {
 	world.EachWithConnector(t, func(w *world.World) {
 		resolved := w.Open(w)
 		require.NoError(w, resolved.Use(dbresolver.Register(dbresolver.Config{Sources: []gorm.Dialector{w.Dialector()}})))
-		require.NoError(w, resolved.Use(applock.New()))
+		locktest.Use(w.T, w.Database, resolved)
 		source := resolved.Clauses(dbresolver.Write).Session(&gorm.Session{})
 		defer func() { _ = world.SQLDB(w, source).Close() }()
 		require.NotSame(w, world.SQLDB(w, resolved), world.SQLDB(w, source))
