@@ -258,9 +258,11 @@ func TestLateCancelDelaysOnlyItsKey(t *testing.T) {
 // lockRow locks a message's row as a Cancel does that comes too late.
 func lockRow(t *testing.T, db *gorm.DB, id string) *gorm.DB {
 	t.Helper()
+	var seq int64 // by its ID, MySQL could lock a gap too
+	require.NoError(t, db.Raw("SELECT seq FROM applock_outbox WHERE id = ?", []byte(id)).Row().Scan(&seq))
 	tx := db.Begin()
 	t.Cleanup(func() { tx.Rollback() })
-	require.NoError(t, tx.Exec("SELECT seq FROM applock_outbox WHERE id = ? FOR UPDATE", []byte(id)).Error)
+	require.NoError(t, tx.Exec("SELECT 1 FROM applock_outbox WHERE seq = ? FOR UPDATE", seq).Error)
 	return tx
 }
 
@@ -309,4 +311,37 @@ func TestStopGivesUpOnlyTheResultOfALockedRow(t *testing.T) {
 	close(slow.opened)
 	stop()
 	awaitBacklog(t, db, 1, 0)
+}
+
+// A suspect's last attempt runs alone, but a result that waits for its row is no delivery.
+func TestLockedRowDoesNotProlongALastAttempt(t *testing.T) {
+	testdb.Each(t, func(t *testing.T, d *testdb.Database) {
+		db := open(t, d)
+		abandon := func(id string) {
+			require.NoError(t, db.Transaction(func(tx *gorm.DB) error {
+				require.NoError(t, outbox.Add(tx, outbox.Message{ID: id}))
+				return tx.Exec("UPDATE applock_outbox SET lease = 42 WHERE id = ?", []byte(id)).Error
+			}))
+		}
+		for _, lockedIsSuspect := range []bool{false, true} {
+			require.NoError(t, db.Exec("DELETE FROM applock_outbox").Error)
+			if lockedIsSuspect {
+				abandon("locked")
+			} else {
+				add(t, db, outbox.Message{ID: "locked"})
+			}
+			g := newGate()
+			stop := start(t, db, g.deliver, outbox.MaxAttempts(1), strictly(t))
+			require.Equal(t, "locked", receive(t, g.inbox).ID)
+			tx := lockRow(t, db, "locked")
+			close(g.opened)
+			abandon("suspect")
+			require.Equal(t, "suspect", receive(t, g.inbox).ID)
+			requireRelayMoves(t, db, g.inbox)
+
+			require.NoError(t, tx.Commit().Error)
+			awaitBacklog(t, db, 0, 0)
+			stop()
+		}
+	}, skipLocked...)
 }

@@ -31,9 +31,15 @@ func (t *takeovers) isSuspect(seq int64) bool {
 	return slices.ContainsFunc(t.suspects, func(m leased) bool { return m.seq == seq })
 }
 
+// retrying reports whether a suspect is queued or being delivered. Its outcome can stay held for much
+// longer, if its row is locked.
+func (d *dispatcher) retrying() bool {
+	return d.held[d.retried] && !slices.ContainsFunc(d.finished, func(o outcome) bool { return o.seq == d.retried })
+}
+
 // exclusive reports whether a suspect's last attempt is running, or waits for the other deliveries to end.
 func (d *dispatcher) exclusive() bool {
-	if d.held[d.retried] {
+	if d.retrying() {
 		return d.alone
 	}
 	return len(d.suspects) > 0 && d.suspects[0].failures()+1 >= d.maxAttempts
@@ -54,7 +60,7 @@ func (m leased) failures() int {
 
 // takeOver claims the next suspect, unless one is being retried.
 func (d *dispatcher) takeOver(ctx context.Context) error {
-	for len(d.suspects) > 0 && !d.held[d.retried] {
+	for len(d.suspects) > 0 && !d.retrying() {
 		m := d.suspects[0]
 		last := m.failures()+1 >= d.maxAttempts
 		switch {
@@ -63,7 +69,7 @@ func (d *dispatcher) takeOver(ctx context.Context) error {
 			if _, err := d.recordFailure(ctx, outcome{leased: m, verdict: verdict{err: errNoResult}}); err != nil {
 				return err
 			}
-		case last && len(d.held) > 0:
+		case last && d.unfinished() > 0:
 			return nil
 		default:
 			msgs, err := d.store.takeOver(ctx, m, d.lease)
