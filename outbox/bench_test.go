@@ -81,7 +81,11 @@ func rowsRead(tb testing.TB, n int) float64 {
 	return float64(read) / float64(n)
 }
 
-func TestRowsReadOnPostgres(t *testing.T) { require.Less(t, rowsRead(t, 4000), 12.0) }
+func TestRowsReadOnPostgres(t *testing.T) {
+	small, large := rowsRead(t, 1000), rowsRead(t, 10_000)
+	t.Logf("%.1f rows per message, and %.1f at ten times the backlog", small, large)
+	require.Less(t, large, min(1.5*small, 12))
+}
 
 func BenchmarkRowsRead(b *testing.B) {
 	for _, n := range []int{1000, 10_000, 100_000} {

@@ -297,6 +297,24 @@ func TestOnceAndTheOutboxJoinTheContextsTransaction(t *testing.T) {
 	})
 }
 
+func TestCancelJoinsTheContextsTransaction(t *testing.T) {
+	world.Each(t, func(w *world.World) {
+		require.NoError(w, outbox.Migrate(w.Rival))
+		require.NoError(w, w.Rival.Transaction(func(tx *gorm.DB) error { return outbox.Add(tx, outbox.Message{ID: "reminder"}) }))
+		db := openJoining(w, "plain")
+		for _, result := range []error{world.ErrBoom, nil} {
+			require.Equal(w, result, applock.Run(w.Context(), db, "a", func(ctx context.Context) error {
+				canceled, err := outbox.Cancel(db.WithContext(ctx), "reminder")
+				assert.True(w, canceled)
+				return cmp.Or(err, result)
+			}))
+		}
+		stats, err := outbox.Backlog(w.Rival)
+		require.NoError(w, err)
+		assert.Zero(w, stats.Pending)
+	})
+}
+
 type (
 	ownTxKey struct{}
 	userKey  struct{}
