@@ -26,7 +26,6 @@ func OnWhere(stmt *gorm.Statement, always bool, rewrite func(clause.Clause) clau
 }
 
 // OnClause is OnWhere for any clause that the statement has. The dialect still builds the result.
-// Until undo, the statement has a Config of its own.
 func OnClause(stmt *gorm.Statement, name string, rewrite func(clause.Clause) clause.Clause) (undo func()) {
 	db, original := stmt.DB, stmt.Config
 	config := *original

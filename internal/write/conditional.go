@@ -45,6 +45,7 @@ func (c *conditional) try(db *gorm.DB) (unharmed bool) {
 	var r *restriction
 	planned, inSavepoint := false, false
 	func() {
+		endDryRun := func() {}
 		defer gormx.OnWhere(c.stmt, c.stmt.AllowGlobalUpdate, func(where clause.Clause) clause.Clause {
 			planned = true
 			if db.Error != nil {
@@ -55,10 +56,11 @@ func (c *conditional) try(db *gorm.DB) (unharmed bool) {
 			c.fail(db, err)
 			inSavepoint = r != nil && r.fenced && c.fenceNeedsSavepoint()
 			if inSavepoint { // which must come after the names, so this pass only builds
-				c.stmt.DryRun = true // on OnWhere's own copy of the configuration
+				endDryRun = gormx.DryRun(db)
 			}
 			return where
 		})()
+		defer func() { endDryRun() }()
 		if c.clauses != nil {
 			c.buildAgain()
 		}

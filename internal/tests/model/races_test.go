@@ -33,16 +33,17 @@ type keylessItem struct{ BoxID, Amount int }
 func (keylessItem) TableName() string            { return "items" }
 func (keylessItem) AppLocks() []applock.Template { return item{}.AppLocks() }
 
+func withBoxes(w *world.World, db *gorm.DB) *gorm.DB {
+	if w.Engine == testdb.MySQL {
+		return db.Table("items " + joinBoxes)
+	}
+	return db.Clauses(clause.From{Tables: []clause.Table{{Name: "boxes"}}}).Where("boxes.id = items.box_id")
+}
+
 // The subquery gives item 1 at the check, and then items 2 and 3. Only 2 has a name that is held, so a
 // write of that one alone has the expected count.
 func TestSubqueryThatChangesIsNeverHalfFollowed(t *testing.T) {
 	const wanted = "items.id IN (SELECT id FROM wanted WHERE turn = (SELECT MAX(turn) FROM wanted))"
-	withBoxes := func(w *world.World, db *gorm.DB) *gorm.DB {
-		if w.Engine == testdb.MySQL {
-			return db.Table("items " + joinBoxes)
-		}
-		return db.Clauses(clause.From{Tables: []clause.Table{{Name: "boxes"}}}).Where("boxes.id = items.box_id")
-	}
 	writes := map[string]func(*world.World, *gorm.DB) *gorm.DB{
 		"joined": func(w *world.World, db *gorm.DB) *gorm.DB {
 			w.SkipOn("GORM's driver builds no FROM in an update", testdb.SQLServer)
@@ -166,5 +167,17 @@ func TestInsertPassesADeleteThatHasCheckedItsRows(t *testing.T) {
 			wroteRows(w, 1, failOnStall(w, w.Rival).Create(&world.Line{ID: 900, InvoiceID: world.Ptr(9)}))
 		})
 		wroteRows(w, 1, db.Where("amount = 7").Delete(&world.Line{}))
+	}, rowLockers...)
+}
+
+// A scope that returns a session has GORM run the callbacks on another *gorm.DB than the statement's own.
+func TestJoinedWriteRunsOnceAfterAScopeThatReturnsASession(t *testing.T) {
+	world.Each(t, func(w *world.World) {
+		createItems(w)
+		session := func(db *gorm.DB) *gorm.DB { return db.Session(&gorm.Session{}) }
+		require.NoError(w, w.DB.Transaction(func(tx *gorm.DB) error {
+			return withBoxes(w, tx.Model(&item{})).Scopes(session).Where("boxes.name = 'c'").Update("amount", gorm.Expr("amount + 1")).Error
+		}))
+		assert.Equal(w, 2, countWhere(w, &item{}, "amount IN (41, 31)"))
 	}, rowLockers...)
 }
