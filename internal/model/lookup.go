@@ -41,11 +41,15 @@ type query struct {
 	vars     []any
 }
 
+// volatileCall matches a function that has another result each time.
+const volatileCall = `\b(random|randomblob|rand|newid|uuid|gen_random_uuid|nextval)\s*\(`
+
 var (
 	selectWord = regexp.MustCompile(`(?i)\bselect\b`)
-	picksRows  = regexp.MustCompile(`(?is)\bselect\b.*\b(limit|top|fetch|skip\s+locked|readpast|tablesample)\b|\b(random|randomblob|rand|newid|uuid|gen_random_uuid|nextval)\s*\(`)
+	picksRows  = regexp.MustCompile(`(?is)\bselect\b.*\b(limit|top|fetch|skip\s+locked|readpast|tablesample)\b|` + volatileCall)
 	skipsRows  = regexp.MustCompile(`(?i)\b(skip\s+locked|readpast)\b`)
-	takesAny   = regexp.MustCompile(`(?i)\border\s+by\s+(random|rand|newid)\b`)
+	isVolatile = regexp.MustCompile(`(?i)` + volatileCall)
+	ranksRows  = regexp.MustCompile(`(?i)\b(order\s+by|limit|top|fetch)\b`)
 	// fromTable finds the first table of a subquery, or a joined one.
 	fromTable = regexp.MustCompile(`(?i)\b(?:from|join)\s+(?:` + identifier + `\.)*(` + identifier + `)`)
 	// mergesRows matches a select list that makes one result of several rows.
@@ -181,7 +185,7 @@ func (l Lookup) Claims() bool { return l.picks && skipsRows.MatchString(l.where)
 func (l Lookup) Varies() bool {
 	return slices.ContainsFunc(l.queries, func(q query) bool {
 		text := q.Finish("")
-		return skipsRows.MatchString(text) || takesAny.MatchString(text)
+		return skipsRows.MatchString(text) || (isVolatile.MatchString(text) && ranksRows.MatchString(text))
 	})
 }
 

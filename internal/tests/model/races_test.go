@@ -181,3 +181,17 @@ func TestJoinedWriteRunsOnceAfterAScopeThatReturnsASession(t *testing.T) {
 		assert.Equal(w, 2, countWhere(w, &item{}, "amount IN (41, 31)"))
 	}, rowLockers...)
 }
+
+// The check, the fence and the write each draw an item of their own.
+func TestRandomPickThroughAJoinWritesItsRow(t *testing.T) {
+	world.Each(t, func(w *world.World) {
+		createItems(w)
+		db := w.Pool()
+		for _, order := range []string{"random()", "amount > 0, random()", "gen_random_uuid()"} {
+			drawn := clause.Table{Name: "(SELECT id FROM items ORDER BY " + order + " LIMIT 1) drawn", Raw: true}
+			for range 15 {
+				wroteRows(w, 1, db.Model(&item{}).Clauses(clause.From{Tables: []clause.Table{drawn}}).Where("drawn.id = items.id").Update("amount", 1))
+			}
+		}
+	}, testdb.Postgres)
+}
