@@ -154,7 +154,7 @@ func (l *Lookup) build(q, stmt *gorm.Statement, kind Kind, clauses []string) (bu
 			gorm.Expr(" ?, ", table).Build(q)
 		}
 	})
-	built.Table, _ = usingAsComma(text(func() { q.WriteQuoted(from.table) }))
+	built.Table = withoutUsing(text(func() { q.WriteQuoted(from.table) }))
 	built.Rest = text(func() {
 		for _, other := range from.after {
 			other.Build(q)

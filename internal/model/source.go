@@ -117,13 +117,41 @@ func withoutBrackets(text string) string {
 	return text
 }
 
-// usingAsComma makes a list of the tables of a DELETE with USING. The USING of a join comes after its JOIN.
-func usingAsComma(tables string) (_ string, found bool) {
+// cutUsing splits the tables of a DELETE at its USING. The USING of a join comes after its JOIN.
+func cutUsing(tables string) (targets, others string, found bool) {
 	at := joinOrUsing.FindStringIndex(withoutBrackets(tables))
 	if at == nil || !strings.EqualFold(tables[at[0]+1:at[1]], "USING") {
-		return tables, false
+		return tables, "", false
 	}
-	return tables[:at[1]-len("USING")] + "," + tables[at[1]:], true
+	return tables[:at[0]+1], tables[at[1]:], true
+}
+
+// withoutUsing makes the tables of a DELETE fit for a query. MySQL repeats the targets after USING.
+func withoutUsing(tables string) string {
+	targets, others, found := cutUsing(tables)
+	if !found {
+		return tables
+	}
+	target := unquoted(tablesIn(targets)[0].reference)
+	if target != "" && slices.ContainsFunc(tablesIn(others), func(t listedTable) bool { return unquoted(t.reference) == target }) {
+		return others
+	}
+	return targets + "," + others
+}
+
+// listedTable is a table's name, and the SQL that refers to it. Both are empty if its text is not understood.
+type listedTable struct{ name, reference string }
+
+// tablesIn reads a list of tables and joins. It returns at least one.
+func tablesIn(text string) (tables []listedTable) {
+	for _, part := range tableSeparator.Split(withoutBrackets(text), -1) {
+		var table listedTable
+		if found := tableAndAlias.FindStringSubmatch(part); found != nil {
+			table = listedTable{unquoted(found[1]), cmp.Or(found[2], found[1])}
+		}
+		tables = append(tables, table)
+	}
+	return tables
 }
 
 // reference returns the SQL that refers to the model's table, and whether the source's text has more
@@ -134,23 +162,11 @@ func (s source) reference(q *gorm.Statement) (name string, joined bool) {
 	}
 	scratch := gormx.Scratch(q)
 	scratch.WriteQuoted(s.table)
-	text, deletesFromFirst := usingAsComma(scratch.SQL.String())
+	targets, _, using := cutUsing(scratch.SQL.String())
 	own := q.Schema.Table[strings.LastIndexByte(q.Schema.Table, '.')+1:]
-	tables := tableSeparator.Split(withoutBrackets(text), -1)
-	for i, table := range tables {
-		found := tableAndAlias.FindStringSubmatch(table)
-		if found == nil {
-			continue
-		}
-		isOwn := strings.EqualFold(unquoted(found[1]), own)
-		if i == 0 || isOwn {
-			name = cmp.Or(found[2], found[1])
-		}
-		if isOwn || deletesFromFirst {
-			break
-		}
-	}
-	return cmp.Or(name, q.Quote(q.Table)), len(tables) > 1
+	tables := tablesIn(targets)
+	at := max(slices.IndexFunc(tables, func(t listedTable) bool { return strings.EqualFold(t.name, own) }), 0)
+	return cmp.Or(tables[at].reference, q.Quote(q.Table)), using || len(tables) > 1
 }
 
 // column is a field's column as SQL.

@@ -104,6 +104,24 @@ func TestModelsTableIsFoundUnderAnyAlias(t *testing.T) {
 	}, withLimitClause...)
 }
 
+// MySQL lists the table that it deletes from again after USING, and PostgreSQL does not.
+func TestDeleteMayUseOtherTables(t *testing.T) {
+	const inLastBox = "boxes.id = items.box_id AND boxes.name = 'a'"
+	conditions := map[testdb.Engine]map[string]string{
+		testdb.Postgres: {"items USING boxes": inLastBox, "items USING (boxes JOIN boxes b USING (id, name)) boxes": inLastBox},
+		testdb.MySQL: {"items USING items " + joinBoxes: inLastBox, "`items` USING boxes, items": inLastBox,
+			"b USING items a JOIN items b ON b.id = a.id + 1": "a.id = 3"},
+	}
+	world.Each(t, func(w *world.World) {
+		createItems(w)
+		for tables, condition := range conditions[w.Engine] {
+			w.Sub(tables, func(w *world.World) {
+				writesItemsAsPlainGORM(w, []string{"box:3"}, func(db *gorm.DB) *gorm.DB { return db.Table(tables).Where(condition).Delete(&item{}) })
+			})
+		}
+	}, rowLockers...)
+}
+
 func needsSubqueryOnTarget(w *world.World) {
 	if !w.MariaDB {
 		w.SkipOn("MySQL refuses a subquery on the table that is written", testdb.MySQL)
