@@ -138,6 +138,19 @@ func TestWriteDoesNotWaitForRowsThatACallbackRulesOut(t *testing.T) {
 	}, world.Servers...)
 }
 
+// A callback that comes first counts from the first statement on.
+func TestCallbackBeforeTheLockNarrowsADeleteInATransaction(t *testing.T) {
+	world.Each(t, func(w *world.World) {
+		createItems(w)
+		db, events := recordedPool(w, world.NoWait)
+		require.NoError(w, db.Callback().Delete().Before("applock:lock").Register("test:tenant", func(db *gorm.DB) { addedCondition("box_id = 1").ModifyStatement(db.Statement) }))
+		w.Hold(w.Rival, "box:2")
+		require.NoError(w, db.Transaction(func(tx *gorm.DB) error { return tx.Where("amount > 0").Delete(&item{}).Error }))
+		assert.Equal(w, []string{"box:1"}, events.Granted())
+		assert.Equal(w, 2, countWhere(w, &item{}, "1 = 1"))
+	}, world.Servers...)
+}
+
 // shardedPool is both a pool and a transaction.
 type shardedPool struct{ gorm.ConnPool }
 
