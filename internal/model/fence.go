@@ -55,14 +55,17 @@ func (l Lookup) AmongOrFail(stmt *gorm.Statement, kind Kind, rows []Row) clause.
 	for i := range aliases {
 		aliases[i] = alias(i)
 	}
-	// MySQL lets a write read its own table only in a derived table that it cannot merge.
-	noOthers := gorm.Expr("(SELECT n FROM (SELECT COUNT(*) AS n FROM ( ? ) AS applock_rows WHERE NOT ( ? )) AS applock_others) = 0",
-		matchingRows{l, stmt, kind}, l.model.among(l.engine, aliases, rows))
+	// MySQL lets a write read its own table only in a derived table that it cannot merge. A WHERE
+	// in place of the CASE could be applied before the rows are locked.
+	noOthers := gorm.Expr("(SELECT n FROM (SELECT COALESCE(MAX(n), 0) AS n FROM (SELECT CASE WHEN ? THEN 0 ELSE 1 END AS n "+
+		"FROM ( ? ) AS applock_rows) AS applock_marked) AS applock_others) = 0",
+		l.model.among(l.engine, aliases, rows), matchingRows{l, stmt, kind})
 	// A server guesses that <> lets most rows through, so the plan stays that of the statement.
 	return gorm.Expr("CASE WHEN ? THEN CASE WHEN ? THEN 1 ELSE 0 END END <> 0", l.engine.Upserts().Fence(noOthers), l.Among(rows))
 }
 
 // matchingRows is the look-up as a subquery of its own statement. It selects the fields of the names.
+// It locks the rows, as one that did not match at the check could otherwise move before the write reaches it.
 type matchingRows struct {
 	lookup Lookup
 	stmt   *gorm.Statement
@@ -75,7 +78,8 @@ func (r matchingRows) Build(builder clause.Builder) {
 	q.Vars = r.stmt.Vars
 	built := l.build(q, r.stmt, r.kind, l.clausesFor(r.stmt, r.kind))
 	r.stmt.Vars = built.vars
-	_, _ = builder.WriteString("SELECT " + l.aliased(l.model.named) + " FROM " + built.Finish(""))
+	built.Head = "SELECT " + l.aliased(l.model.named) + " FROM " + built.Head
+	_, _ = builder.WriteString(l.engine.Select(built.Query, engine.ForUpdate))
 }
 
 // FencedByKey reports whether the upsert that was sent has failed on any row that it had not found.

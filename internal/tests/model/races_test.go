@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"sync"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -91,6 +92,24 @@ func TestSubqueryThatChangesIsNeverHalfFollowed(t *testing.T) {
 			}
 		}
 	}, world.Servers...)
+}
+
+// Item 2 starts to match after the check, so no row lock keeps a writer without names from moving it.
+func TestNewMatchThatMovesDuringTheWriteIsWritten(t *testing.T) {
+	world.Each(t, func(w *world.World) {
+		createItems(w)
+		require.NoError(w, errors.Join(w.Rival.Exec("CREATE TABLE wanted (id int)").Error, w.Rival.Exec("INSERT INTO wanted VALUES (1)").Error))
+		db, events := recordedPool(w)
+		afterCheck(w, db, func() {
+			wroteRows(w, 1, w.Rival.Exec("UPDATE wanted SET id = 2"))
+			mover := w.Begin(w.Rival)
+			wroteRows(w, 1, mover.Exec("UPDATE items SET box_id = 3 WHERE id = 2"))
+			time.AfterFunc(200*time.Millisecond, func() { mover.Commit() }) // as a rule, the write is waiting by then
+		})
+		wanted := clause.From{Tables: []clause.Table{{Name: "wanted"}}}
+		wroteRows(w, 1, db.Model(&item{}).Clauses(wanted).Where("wanted.id = items.id").Update("amount", 0))
+		assert.Equal(w, []string{"box:1", "box:3"}, events.Granted())
+	}, testdb.Postgres)
 }
 
 // The fence of a claim evaluates the subquery a second time, and must not see the claim's own work.
