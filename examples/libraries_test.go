@@ -12,6 +12,7 @@ import (
 	"gorm.io/gen"
 	"gorm.io/gen/field"
 	"gorm.io/gorm"
+	"gorm.io/gorm/clause"
 
 	"github.com/gorm-applock/applock"
 	"github.com/gorm-applock/applock/applocktest"
@@ -61,4 +62,43 @@ func TestSqlmockSeesAPlainTransaction(t *testing.T) {
 	mock.ExpectCommit()
 	require.NoError(t, applock.WithAppLock(db, "coupon:1", func(tx *gorm.DB) error { return tx.Model(&coupon{ID: 1}).Update("uses", 1).Error }))
 	assert.NoError(t, mock.ExpectationsWereMet())
+}
+
+type post struct {
+	ID       int
+	Comments []comment
+}
+
+type comment struct {
+	ID, PostID int
+	Text       string
+}
+
+// The oldest GORM that the library supports has no clause.Association.
+func TestAssociationClauseNeverRunsUnlocked(t *testing.T) {
+	testdb.Each(t, func(t *testing.T, d *testdb.Database) {
+		db, rival := d.Open(t), d.Open(t)
+		before := []comment{{ID: 1, PostID: 1, Text: "old"}}
+		require.NoError(t, errors.Join(db.Use(applock.New()), rival.Use(applock.New()),
+			db.AutoMigrate(&post{}, &comment{}), db.Create(&post{ID: 1, Comments: before}).Error))
+		change := func(op clause.AssociationOpType) error {
+			set := clause.Association{Association: "Comments", Type: op, Set: clause.Assignments(map[string]any{"text": "new"})}
+			_, err := gorm.G[post](db, applock.Lock("post:1", applock.Timeout(0))).Where("id = ?", 1).Set(set).Update(t.Context())
+			return err
+		}
+		require.NoError(t, applock.WithAppLock(rival, "post:1", func(*gorm.DB) error {
+			for _, op := range []clause.AssociationOpType{clause.OpUpdate, clause.OpDelete, clause.OpUnlink} {
+				assert.ErrorIs(t, change(op), applock.ErrTimeout, op)
+			}
+			assert.ErrorIs(t, change(clause.OpCreate), applock.ErrNoTransaction, "it begins with a read")
+			return nil
+		}))
+		var stored []comment
+		require.NoError(t, db.Find(&stored).Error)
+		assert.Equal(t, before, stored)
+
+		require.NoError(t, change(clause.OpUpdate))
+		require.NoError(t, db.Find(&stored).Error)
+		assert.Equal(t, []comment{{ID: 1, PostID: 1, Text: "new"}}, stored)
+	}, testdb.SQLite, testdb.Postgres, testdb.MySQL)
 }
