@@ -51,6 +51,8 @@ type dialect struct {
 	transactional string
 	// leastWait is how long a write must have waited for the row to count as busy.
 	leastWait time.Duration
+	// waitsInSeconds, if set, reports whether within cannot wait for less than a second.
+	waitsInSeconds func(engine.Conn) bool
 
 	// upsert writes all of the rows, in order, or none. The transaction goes on after busy and leased.
 	upsert func(ctx context.Context, s *statements, u upsert) (outcome, error)

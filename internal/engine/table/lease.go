@@ -99,7 +99,8 @@ const renewal = "UPDATE {table} {key} SET writes = writes + 1, expires_at = CASE
 // Renew sends one statement. Only if that does not renew them all does it find out which.
 func (e *Engine) Renew(ctx context.Context, c engine.Conn, leases []engine.Lease, wait time.Duration) (renewed, ended []int64, err error) {
 	s, idOf := e.on(c, wait), func(l engine.Lease) int64 { return l.ID }
-	if e.autocommits != "" {
+	waitsTooLong := wait < time.Second && e.waitsInSeconds != nil && e.waitsInSeconds(c) // one locked row would cost all leases
+	if e.autocommits != "" && !waitsTooLong {
 		rows, err := e.within(ctx, s, wait, renewal+stand(leases...)+" AND {writable} AND "+e.autocommits)
 		if err == nil && ctx.Err() == nil && rows == int64(len(leases)) {
 			return each(leases, idOf), nil, nil

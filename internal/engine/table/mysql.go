@@ -19,13 +19,14 @@ var mysqlDialect = &dialect{
 		"{skip}", "FOR UPDATE SKIP LOCKED", "{writable}", "("+mysql.Writable+")"),
 	key: "varbinary(40)", text: "blob", options: " ENGINE=InnoDB",
 	// Without autocommit any earlier statement has opened a transaction, whose level cannot be set.
-	begin:         []string{"COMMIT", "SET TRANSACTION ISOLATION LEVEL READ COMMITTED", "START TRANSACTION"},
-	autocommits:   "@@autocommit = 1",
-	ddlCommits:    true,
-	keepsRowLocks: true,
-	transactional: "SELECT 1 FROM information_schema.tables WHERE table_schema = COALESCE(NULLIF(?, ''), DATABASE()) AND table_name = ? AND engine = 'InnoDB'",
-	upsert:        mysqlUpsert,
-	within:        mysqlWithin,
+	begin:          []string{"COMMIT", "SET TRANSACTION ISOLATION LEVEL READ COMMITTED", "START TRANSACTION"},
+	autocommits:    "@@autocommit = 1",
+	ddlCommits:     true,
+	keepsRowLocks:  true,
+	transactional:  "SELECT 1 FROM information_schema.tables WHERE table_schema = COALESCE(NULLIF(?, ''), DATABASE()) AND table_name = ? AND engine = 'InnoDB'",
+	upsert:         mysqlUpsert,
+	within:         mysqlWithin,
+	waitsInSeconds: func(c engine.Conn) bool { return !mysql.IsMariaDB(c.Config.Dialector) },
 	outcomeOf: func(err error) outcome {
 		return map[uint64]outcome{1205: busy, 1969: busy, 1690: leased, 1020: stale, 1213: deadlocked, 1317: canceled,
 			1047: readOnly, 1290: readOnly, 1792: readOnly, 1836: readOnly, 1036: readOnly,
@@ -92,7 +93,7 @@ func (s *statements) checkOpen(ctx context.Context) error {
 // mysqlWithin waits a second at most, because InnoDB goes on waiting for a client that has left.
 // Only MariaDB can wait less, or has a setting for one statement.
 func mysqlWithin(ctx context.Context, s *statements, wait time.Duration, statement string) (rows int64, err error) {
-	if mysql.IsMariaDB(s.c.Config.Dialector) {
+	if !s.waitsInSeconds(s.c) {
 		limit := "1"
 		if wait == 0 {
 			limit = "0"

@@ -201,13 +201,20 @@ func TestSQLitesOneWriterEndsALeaseThatItKeepsFromRenewal(t *testing.T) {
 
 func TestLockedLeaseRowCostsOnlyThatLease(t *testing.T) {
 	world.EachWithTable(t, func(w *world.World) {
-		stuck := w.LockSession(w.DB, "stuck", quick)
-		infos, err := applock.Inspect(w.Rival, "stuck")
-		require.NoError(w, err)
-		other := w.LockSession(w.DB, "other", quick)
-		require.NoError(w, w.Begin(w.Rival).Exec("UPDATE applock_locks SET writes = 0 WHERE id = ?", infos[0].Key).Error)
-		<-stuck.Context().Done()
-		awaitRenewals(w, w.Rival, other, 1)
+		pools := map[string]*gorm.DB{"stuck": w.DB}
+		if w.MariaDB {
+			pools["stuck with MySQL's statements"] = withoutVersion(w)
+		}
+		for name, db := range pools {
+			stuck := w.LockSession(db, name, quick)
+			infos, err := applock.Inspect(w.Rival, name)
+			require.NoError(w, err)
+			other := w.LockSession(db, "other", quick)
+			require.NoError(w, w.Begin(w.Rival).Exec("UPDATE applock_locks SET writes = 0 WHERE id = ?", infos[0].Key).Error)
+			<-stuck.Context().Done()
+			awaitRenewals(w, w.Rival, other, 1)
+			require.NoError(w, other.Release())
+		}
 	}, servers...)
 }
 
@@ -287,7 +294,11 @@ func TestLeasesShareOneStatement(t *testing.T) {
 		}
 		h := w.LockSession(w.DB, "quick", quick)
 		trips := world.RoundTrips(w, proxy, func() error { awaitRenewals(w, w.Rival, h, 1); return nil })
-		assert.LessOrEqual(w, trips, int64(1))
+		if isMySQLItself(w) { // so short a heartbeat takes a transaction there
+			assert.LessOrEqual(w, trips, int64(8))
+		} else {
+			assert.LessOrEqual(w, trips, int64(1))
+		}
 		var renewed int
 		require.NoError(w, w.Rival.Raw("SELECT COUNT(*) FROM applock_locks WHERE expires_at > taken_at + term").Scan(&renewed).Error)
 		assert.Equal(w, count+1, renewed)
