@@ -40,8 +40,9 @@ import (
 //   - InnoDB frees no row early. A transaction that goes on after a refusal may keep other names of
 //     that request until it ends. After the rollback of a name's first use, its next holder may
 //     hold up other new names.
-//   - MySQL, unlike MariaDB, waits a second for a busy name even in a try, and a lock costs three
-//     round trips, or five in a transaction that you began.
+//   - MySQL, unlike MariaDB, waits a second or more for each busy name, even in a try, [Slots] or
+//     [WithFreeLocks]. A request that overruns its [Timeout] by that fails, and rolls its transaction
+//     back. A lock costs three round trips, or five in a transaction that you began.
 //   - On SQLite, a write transaction that lasts three heartbeats can end every lease with
 //     [ErrLockLost]. An open transaction that asks for a leased name is refused at once.
 //

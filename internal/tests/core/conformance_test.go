@@ -232,6 +232,7 @@ func (conformance) OppositeOrdersDoNotDeadlock(w *world.World) {
 }
 
 func (conformance) RequestIsAllOrNone(w *world.World) {
+	w.NeedsQuickRefusals()
 	w.NeedsDistinctNames()
 	w.CreateCounter()
 	w.Hold(w.Pool(), "c")

@@ -29,6 +29,7 @@ func (conformance) FreeLocksAreTakenInTheCallersOrder(w *world.World) {
 }
 
 func (conformance) FreeLocksAmongAThousand(w *world.World) {
+	w.NeedsQuickRefusals()
 	w.NeedsDistinctNames()
 	names := world.Numbered(1000)
 	require.NoError(w, applock.WithAppLocks(w.Rival, names[:997], func(*gorm.DB) error {

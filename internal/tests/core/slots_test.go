@@ -112,6 +112,7 @@ func (conformance) LargestNumberOfSlotsIsTheLimit(w *world.World) {
 }
 
 func (conformance) TransactionKeepsItsOneSlot(w *world.World) {
+	w.NeedsQuickRefusals()
 	w.NeedsDistinctNames()
 	two := applock.Slots(2)
 	releaseFirst, releaseSecond := w.Hold(w.Rival, "export", two), w.Hold(w.Rival, "export", two)

@@ -19,7 +19,7 @@ import (
 // listed is listedAtOnce for an entry that Terminate can check.
 func listed(w *world.World, name string, granted bool) applock.LockInfo {
 	w.Helper()
-	if w.Engine == testdb.MySQL && !w.MariaDB {
+	if w.IsMySQLItself() {
 		listedAtOnce(w, name, granted)
 		time.Sleep(time.Second) // MySQL tells times in whole seconds
 	}

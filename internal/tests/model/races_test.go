@@ -185,7 +185,8 @@ func TestInsertPassesADeleteThatHasCheckedItsRows(t *testing.T) {
 		afterCheck(w, db, func() {
 			wroteRows(w, 1, failOnStall(w, w.Rival).Create(&world.Line{ID: 900, InvoiceID: world.Ptr(9)}))
 		})
-		wroteRows(w, 1, db.Where("amount = 7").Delete(&world.Line{}))
+		// With the lock table, only a delete that can be sent again is checked by a plain read.
+		wroteRows(w, 1, db.Session(&gorm.Session{SkipHooks: w.Table}).Where("amount = 7").Delete(&world.Line{}))
 	}, rowLockers...)
 }
 

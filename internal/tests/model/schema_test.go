@@ -27,7 +27,7 @@ func (task) AppLocks() []applock.Template {
 
 func TestDefaultThatOnlyTheTableHasIsLocked(t *testing.T) {
 	world.Each(t, func(w *world.World) {
-		if w.Engine == testdb.MySQL && !w.MariaDB {
+		if w.IsMySQLItself() {
 			w.Skip("MySQL does not quote a text default, which is then refused")
 		}
 		require.NoError(w, w.Rival.Exec("CREATE TABLE tasks (id int PRIMARY KEY, queue_id int DEFAULT 1, lane varchar(9) DEFAULT 'slow')").Error)
@@ -61,7 +61,7 @@ func (device) AppLocks() []applock.Template {
 
 func TestTextIsNamedAsItsColumnStoresIt(t *testing.T) {
 	world.Each(t, func(w *world.World) {
-		if w.Engine == testdb.MySQL && !w.MariaDB {
+		if w.IsMySQLItself() {
 			w.Skip("only MariaDB has the type")
 		}
 		kind := map[bool]string{false: "uuid", true: "uniqueidentifier"}[w.Engine == testdb.SQLServer]

@@ -83,14 +83,15 @@ func (conformance) FenceHoldsAtEveryLevelAndInAnyOrder(w *world.World) {
 	}
 	for _, level := range levels {
 		outer := w.LockSession(w.DB, "a")
-		inner := w.LockSession(w.DB.WithContext(outer.Context()), "b", applock.Slots(2))
+		semaphore := applock.Name("b", int(level)) // a slot that was used for long would rest
+		inner := w.LockSession(w.DB.WithContext(outer.Context()), semaphore, applock.Slots(2))
 		require.NoError(w, applock.WithAppLock(w.DB.WithContext(inner.Context()), "m", func(tx *gorm.DB) error {
 			require.NoError(w, fence(tx))
 			require.NoError(w, fence(tx))
 			require.NoError(w, outer.Release())
 			assert.True(w, sessionBusy(w, w.Rival, "a"))
 			assert.True(w, sessionBusy(w, w.DB, "a"))
-			assert.True(w, w.Busy("b:%fence"))
+			assert.True(w, w.Busy(semaphore+":%fence"))
 			return fence(tx)
 		}, applock.Isolation(level), applock.StrictOrder()))
 		assert.False(w, sessionBusy(w, w.Rival, "a"))

@@ -294,7 +294,7 @@ func TestLeasesShareOneStatement(t *testing.T) {
 		}
 		h := w.LockSession(w.DB, "quick", quick)
 		trips := world.RoundTrips(w, proxy, func() error { awaitRenewals(w, w.Rival, h, 1); return nil })
-		if isMySQLItself(w) { // so short a heartbeat takes a transaction there
+		if w.IsMySQLItself() { // so short a heartbeat takes a transaction there
 			assert.LessOrEqual(w, trips, int64(8))
 		} else {
 			assert.LessOrEqual(w, trips, int64(1))

@@ -21,7 +21,7 @@ func TestAnyNumberOfNamesIsOneRoundTrip(t *testing.T) {
 		w, proxy := w.BehindProxy()
 		plain := world.RoundTrips(w, proxy, func() error { return w.DB.Transaction(world.Nothing) })
 		extra := int64(1)
-		if isMySQLItself(w) { // it has no setting for one statement
+		if w.IsMySQLItself() { // it has no setting for one statement
 			extra = 3
 		}
 		for _, n := range []int{1, 16, 1000} {
@@ -46,8 +46,6 @@ func TestSavepointUndoesALock(t *testing.T) {
 	}, servers...)
 }
 
-func isMySQLItself(w *world.World) bool { return w.Engine == testdb.MySQL && !w.MariaDB }
-
 // withoutVersion opens a pool that does not know that the server is MariaDB, and so sends MySQL's statements.
 func withoutVersion(w *world.World) *gorm.DB {
 	db, err := gorm.Open(mysql.New(mysql.Config{DSN: w.DSN, SkipInitializeWithVersion: true}), &gorm.Config{Logger: logger.Discard})
@@ -65,7 +63,7 @@ func TestWaitsLeaveTheSettingsAsTheyWere(t *testing.T) {
 			set, show = "SET innodb_lock_wait_timeout = 7, max_statement_time = 9", "SELECT CONCAT(@@innodb_lock_wait_timeout, @@max_statement_time)"
 			pools = append(pools, withoutVersion(w))
 		}
-		if isMySQLItself(w) {
+		if w.IsMySQLItself() {
 			set, show = "SET innodb_lock_wait_timeout = 7", "SELECT @@innodb_lock_wait_timeout"
 		}
 		for _, db := range pools {

@@ -31,7 +31,7 @@ func TestConnectorRoundTrips(t *testing.T) {
 		joined := map[testdb.Engine]int64{testdb.MySQL: 1}[w.Engine] + 1
 		if w.Engine == testdb.MySQL && w.Table { // BEGIN goes alone, and a row needs no release
 			extra, joined = 1, 1
-		} else if w.Engine == testdb.MySQL && !w.MariaDB {
+		} else if w.IsMySQLItself() {
 			extra = 2
 		}
 		unlocked := count(func() error { return w.DB.Transaction(world.Increment) })

@@ -171,6 +171,16 @@ func (w *World) SkipWithTable(reason string, only ...testdb.Engine) {
 	}
 }
 
+// IsMySQLItself tells MySQL from MariaDB.
+func (w *World) IsMySQLItself() bool { return w.Engine == testdb.MySQL && !w.MariaDB }
+
+// NeedsQuickRefusals skips a test that meets several busy names in one request, where each takes a second.
+func (w *World) NeedsQuickRefusals() {
+	if w.IsMySQLItself() {
+		w.SkipWithTable("waits a second for each busy name on MySQL")
+	}
+}
+
 // SkipOnBabelfish skips the test on Babelfish.
 func (w *World) SkipOnBabelfish(reason string) {
 	if w.Babelfish {
