@@ -94,7 +94,7 @@ func (conformance) SharedConnectionNeverGrantsANameTwice(w *world.World) {
 			}
 		}
 	})
-	assert.False(w, w.Busy("shard"))
+	assert.False(w, sessionBusy(w, w.Rival, "shard")) // on SQLite a renewal of "other" can make every transaction's name busy
 }
 
 func (conformance) SharersOfASessionLock(w *world.World) {
