@@ -37,6 +37,8 @@ func JoinContext() Option {
 // key of its own. For each transaction that the plugin begins, bind returns a context with tx under
 // that key. [Run] passes that context on, and it is tx.Statement.Context in [WithAppLock] and its relatives.
 //
+// Code that begins a transaction on db without looking at the key commits separately, unless the plugin has [JoinContext].
+//
 // The plugin cannot read your key. To lock in a transaction that your own code has begun, pass Run that transaction as db.
 func BindContext(bind func(ctx context.Context, tx *gorm.DB) context.Context) Option {
 	if bind == nil {
