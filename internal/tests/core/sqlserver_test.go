@@ -200,3 +200,16 @@ func TestSQLServerInspectNamesTheGrant(t *testing.T) {
 	assert.Equal(t, "invoice:1]:(", peer.Requests()[0].Params["p2"])
 	assert.Equal(t, strings.Repeat("x", 32), peer.Requests()[1].Params["p2"])
 }
+
+func TestSQLServerNeverReleasesTheLockThatProtectsFn(t *testing.T) {
+	w, peer := world.Scripted(t, nil)
+	require.NoError(t, applock.WithAppLock(w.DB, "a", func(tx *gorm.DB) error {
+		require.NoError(t, applock.Acquire(tx, []string{"a"}))
+		require.NoError(t, applock.Release(tx, "a"))
+		assert.ErrorIs(t, applock.Release(tx, "a"), applock.ErrNotHeld)
+		return nil
+	}))
+	for _, sent := range peer.Requests() {
+		assert.NotContains(t, sent.SQL, "sp_releaseapplock")
+	}
+}

@@ -2,13 +2,16 @@ package table_test
 
 import (
 	"context"
+	"strings"
 	"sync/atomic"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"gorm.io/gorm"
+	"gorm.io/gorm/logger"
 
 	"github.com/gorm-applock/applock"
 	"github.com/gorm-applock/applock/internal/testdb"
@@ -303,4 +306,65 @@ func TestLeasesShareOneStatement(t *testing.T) {
 		require.NoError(w, w.Rival.Raw("SELECT COUNT(*) FROM applock_locks WHERE expires_at > taken_at + term").Scan(&renewed).Error)
 		assert.Equal(w, count+1, renewed)
 	}, servers...)
+}
+
+func TestHolderThatIsUnawareOfTerminateLearnsAtTheRelease(t *testing.T) {
+	world.EachWithTable(t, func(w *world.World) {
+		h := w.LockSession(w.DB, "job", applock.Heartbeat(time.Hour))
+		infos, err := applock.Inspect(w.Rival, "job")
+		require.NoError(w, err)
+		require.Len(w, infos, 1)
+		require.NoError(w, applock.Terminate(w.Rival, infos[0]))
+		assert.ErrorIs(w, h.Release(), applock.ErrLockLost)
+		assert.True(w, w.Busy("job"), "the lease keeps its term")
+	})
+}
+
+func TestReleaseLeavesALostLeaseToExpire(t *testing.T) {
+	world.EachWithTable(t, func(w *world.World) {
+		h := w.LockSession(w.DB, "job", quick)
+		infos, err := applock.Inspect(w.Rival, "job")
+		require.NoError(w, err)
+		require.Len(w, infos, 1)
+		// This keeps the lease from renewal, and has its term outlast the test.
+		tx := w.Begin(w.Rival)
+		require.NoError(w, tx.Exec("UPDATE applock_locks SET expires_at = expires_at + 1000 * term WHERE id = ?", infos[0].Key).Error)
+		<-h.Context().Done()
+		require.NoError(w, tx.Commit().Error)
+		assert.ErrorIs(w, h.Release(), applock.ErrLockLost)
+		assert.True(w, w.Busy("job"))
+	}, servers...)
+}
+
+// onRenewal is a logger that is called after a renewal has reached the database, and before its holder knows.
+type onRenewal struct {
+	logger.Interface
+	call func()
+}
+
+func (l onRenewal) Trace(_ context.Context, _ time.Time, line func() (string, int64), _ error) {
+	if statement, _ := line(); strings.Contains(statement, "expires_at = CASE WHEN expires_at >") {
+		l.call()
+	}
+}
+
+func TestRenewedTermCountsFromBeforeALateAnswer(t *testing.T) {
+	world.EachWithTable(t, func(w *world.World) {
+		synctest.Test(w.T, func(t *testing.T) {
+			w := world.NewWithTable(t, w.Database)
+			var sent time.Time
+			db := w.Configured(&gorm.Config{Logger: onRenewal{logger.Discard, func() {
+				if !sent.IsZero() {
+					<-t.Context().Done()
+					return
+				}
+				sent = time.Now()
+				time.Sleep(time.Second) // on the bubble's clock
+			}}})
+			const heartbeat = 5 * time.Second
+			h := w.LockSession(db, "job", applock.Heartbeat(heartbeat))
+			<-h.Context().Done()
+			assert.Equal(t, 4*heartbeat, time.Since(sent))
+		})
+	}, testdb.SQLite)
 }

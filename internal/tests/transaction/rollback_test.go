@@ -185,3 +185,18 @@ func TestNoLockInACallersTransactionThatTheServerRolledBack(t *testing.T) {
 		assert.Error(w, applock.WithAppLock(tx, "a", w.MustNotRun))
 	}, testdb.SQLite, testdb.Postgres, testdb.MySQL)
 }
+
+func TestRefusedCommitFreesSQLitesWriteLock(t *testing.T) {
+	world.Each(t, func(w *world.World) {
+		world.SQLDB(w, w.DB).SetMaxOpenConns(1)
+		require.NoError(w, w.DB.Exec("PRAGMA foreign_keys = ON").Error)
+		require.NoError(w, w.DB.Exec("CREATE TABLE late (id int PRIMARY KEY, parent int REFERENCES late DEFERRABLE INITIALLY DEFERRED)").Error)
+		assert.ErrorContains(w, applock.WithAppLock(w.DB, "a", func(tx *gorm.DB) error {
+			require.NoError(w, tx.Exec("INSERT INTO late VALUES (1, 2)").Error)
+			return nil
+		}), "FOREIGN KEY")
+		assert.False(w, w.Busy("a"))
+		assert.NoError(w, applock.WithAppLock(w.DB, "a", world.Nothing))
+		assert.Zero(w, rowsIn(w, "late"))
+	}, testdb.SQLite)
+}

@@ -134,6 +134,9 @@ func TestNestedBeginCommitsOnlyWhatItCommits(t *testing.T) {
 			require.NoError(w, tx.Rollback().Error)
 			assert.ErrorIs(w, tx.Create(&world.Counter{ID: 2}).Error, sql.ErrTxDone)
 			assert.ErrorIs(w, tx.Take(&world.Counter{}).Error, sql.ErrTxDone)
+			if !w.DB.PrepareStmt { // where GORM gives an empty Row, whose Scan panics
+				assert.ErrorIs(w, tx.Raw("SELECT id FROM counters").Row().Scan(new(int)), sql.ErrTxDone)
+			}
 			return nil
 		}))
 		assert.ErrorIs(w, applock.Run(w.Context(), w.DB, "a", func(ctx context.Context) error {
