@@ -86,12 +86,12 @@ func TestAssociationClauseNeverRunsUnlocked(t *testing.T) {
 			_, err := gorm.G[post](db, applock.Lock("post:1", applock.Timeout(0))).Where("id = ?", 1).Set(set).Update(t.Context())
 			return err
 		}
-		require.NoError(t, applock.WithAppLock(rival, "post:1", func(*gorm.DB) error {
+		require.NoError(t, applock.WithAppLock(rival, "post:1", func(tx *gorm.DB) error {
 			for _, op := range []clause.AssociationOpType{clause.OpUpdate, clause.OpDelete, clause.OpUnlink} {
 				assert.ErrorIs(t, change(op), applock.ErrTimeout, op)
 			}
 			assert.ErrorIs(t, change(clause.OpCreate), applock.ErrNoTransaction, "it begins with a read")
-			return nil
+			return tx.Take(&post{}).Error
 		}))
 		var stored []comment
 		require.NoError(t, db.Find(&stored).Error)
