@@ -54,7 +54,8 @@ var (
 	fromTable = regexp.MustCompile(`(?i)\b(?:from|join)\s+(?:` + identifier + `\.)*(` + identifier + `)`)
 	// mergesRows matches a select list that makes one result of several rows.
 	mergesRows = regexp.MustCompile(`(?i)\bdistinct\b|\b(count|sum|min|max|avg|group_concat)\s*\(`)
-	rowLocking = regexp.MustCompile(`(?i)\b(for\s+(no\s+key\s+update|update|key\s+share|share)(\s+of\s+` + identifier + `(\s*,\s*` + identifier + `)*)?` +
+	// rowLocking matches a locking clause, or in its first group a string, which may only look like one.
+	rowLocking = regexp.MustCompile(`(?i)('[^']*')|\b(for\s+(no\s+key\s+update|update|key\s+share|share)(\s+of\s+` + identifier + `(\s*,\s*` + identifier + `)*)?` +
 		`|lock\s+in\s+share\s+mode)(\s+skip\s+locked|\s+nowait)?\b`)
 )
 
@@ -196,7 +197,7 @@ func (l Lookup) FindsAllRows() bool { return !l.inexact }
 func (l Lookup) WithoutRowLocks() Lookup {
 	l.queries = slices.Clone(l.queries)
 	for i := range l.queries {
-		l.queries[i].Rest = rowLocking.ReplaceAllString(l.queries[i].Rest, "")
+		l.queries[i].Rest = rowLocking.ReplaceAllString(l.queries[i].Rest, "$1")
 	}
 	return l
 }

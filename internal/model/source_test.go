@@ -9,6 +9,8 @@ import (
 	"github.com/stretchr/testify/require"
 	"gorm.io/gorm"
 	"gorm.io/gorm/utils/tests"
+
+	"github.com/gorm-applock/applock/internal/engine"
 )
 
 // FuzzTableText checks that a statement's own table is found under its alias, beside a derived table of any text.
@@ -52,6 +54,22 @@ func FuzzConditionText(f *testing.F) {
 			})
 			require.NoError(t, err)
 			assert.False(t, p.trusted)
+		}
+	})
+}
+
+// FuzzRowLockText checks that a subquery loses its locking clause, and a string beside it nothing.
+func FuzzRowLockText(f *testing.F) {
+	f.Add("due for update")
+	f.Add(`it's "lock in share mode\`)
+	f.Fuzz(func(t *testing.T, text string) {
+		literal := "'" + strings.ReplaceAll(text, "'", "''") + "'"
+		rest := func(locking string) string {
+			return "WHERE id IN (SELECT id FROM t WHERE a = " + literal + " " + locking + ") AND b = " + literal
+		}
+		for _, locking := range []string{"FOR UPDATE", "for no key update of t, u skip locked", "FOR\nSHARE NOWAIT", "LOCK IN SHARE MODE"} {
+			l := Lookup{queries: []query{{Query: engine.Query{Rest: rest(locking)}}}}
+			assert.Equal(t, rest(""), l.WithoutRowLocks().queries[0].Rest)
 		}
 	})
 }

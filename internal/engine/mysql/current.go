@@ -129,9 +129,19 @@ func lockRead(statement string) (_ string, current bool) {
 		statement = statement[:at[0]]
 		break
 	}
-	if verb != "select" && verb != "with" || catalog.MatchString(statement) {
+	if verb != "select" && verb != "with" || readsCatalog(statement) {
 		return statement, !slices.Contains([]string{"call", "execute", "table", "set", "do", "begin"}, verb)
 	}
 	locked := lockSubqueries("(" + statement + "\n)")
 	return locked[1 : len(locked)-1], true
+}
+
+// readsCatalog ignores what strings and comments say.
+func readsCatalog(statement string) bool {
+	return catalog.MatchString(statement) && catalog.MatchString(mysqlToken.ReplaceAllStringFunc(statement, func(token string) string {
+		if strings.ContainsAny(token[:1], "'/-#") {
+			return " "
+		}
+		return token
+	}))
 }

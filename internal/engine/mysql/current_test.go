@@ -46,16 +46,25 @@ func TestStatementBetweenCommentsIsNoComment(t *testing.T) {
 	assert.False(t, current)
 }
 
-// FuzzLockRead checks that a rewrite only adds brackets and locking clauses.
+// FuzzLockRead checks that a rewrite only adds brackets and locking clauses, and that no string or
+// comment hides a query or a second statement from it.
 func FuzzLockRead(f *testing.F) {
 	f.Add("SELECT (SELECT ')') UNION SELECT 1 -- x")
 	f.Add("select )) union ((")
-	f.Fuzz(func(t *testing.T, statement string) {
-		if strings.Contains(statement, ";") || strings.Contains(statement, "LOCK") {
-			t.Skip()
+	f.Add(`for update; \' /* "`)
+	f.Add("from information_schema")
+	escape := strings.NewReplacer(`\`, `\\`, "'", `\'`).Replace
+	plain := strings.NewReplacer(mysqlShare, "", "(", "", ")", "", " ", "", "\n", "").Replace
+	f.Fuzz(func(t *testing.T, text string) {
+		if got, _ := lockRead(text); !strings.Contains(text, ";") && !strings.Contains(text, "LOCK") {
+			assert.Equal(t, plain(text), plain(got))
 		}
-		plain := strings.NewReplacer(mysqlShare, "", "(", "", ")", "", " ", "", "\n", "").Replace
-		got, _ := lockRead(statement)
-		assert.Equal(t, plain(statement), plain(got))
+
+		query := "SELECT '" + escape(text) + "' /* " + strings.ReplaceAll(text, "*", "") + " */ FROM t"
+		got, current := lockRead(query + ";")
+		assert.Equal(t, query+"\n "+mysqlShare, got)
+		assert.True(t, current)
+		_, current = lockRead(query + "; " + query)
+		assert.False(t, current)
 	})
 }

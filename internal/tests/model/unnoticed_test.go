@@ -33,6 +33,16 @@ func TestReportsLookupLocksNoRow(t *testing.T) {
 	}, testdb.Postgres)
 }
 
+func TestReportsLookupKeepsQuotedTextThatReadsLikeARowLock(t *testing.T) {
+	world.Each(t, func(w *world.World) {
+		w.CreateModels()
+		w.Seed()
+		db, events := recordedPool(w, applock.ReportOnly())
+		wroteRows(w, 1, db.Model(&world.Line{}).Where("id = 3 AND 'due for update' = ?", "due for update").Update("amount", 0))
+		assert.Equal(w, "invoice:2", reportedNames(onlyReport(w, events)))
+	})
+}
+
 // tracer is a GORM logger that passes each statement on.
 type tracer struct {
 	logger.Interface
