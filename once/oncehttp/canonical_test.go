@@ -2,7 +2,11 @@ package oncehttp
 
 import (
 	"bytes"
+	"compress/gzip"
 	"encoding/json"
+	"errors"
+	"math"
+	"mime/multipart"
 	"net/textproto"
 	"net/url"
 	"strings"
@@ -24,12 +28,19 @@ func FuzzRequestComparison(f *testing.F) {
 			canonical, err := url.ParseRequestURI(canonicalTarget(target))
 			require.NoError(t, err)
 			require.Equal(t, u.Path, canonical.Path)
+			require.Equal(t, strings.Count(u.EscapedPath(), "/"), strings.Count(canonical.EscapedPath(), "/"), "an escaped slash is no separator")
 			require.Equal(t, u.Query(), canonical.Query())
 		}
 
 		original := bytes.Clone(body)
 		canonical := canonicalBody(textproto.MIMEHeader{"Content-Type": {contentType}}, body, 1<<20)
 		require.Equal(t, original, body, "the handler reads the body afterwards")
+		var packed bytes.Buffer
+		packer := gzip.NewWriter(&packed)
+		_, err := packer.Write(body)
+		require.NoError(t, errors.Join(err, packer.Close()))
+		unpacked := canonicalBody(textproto.MIMEHeader{"Content-Type": {contentType}, "Content-Encoding": {"gzip"}}, packed.Bytes(), math.MaxInt64)
+		require.Equal(t, string(canonical), string(unpacked))
 		switch {
 		case contentType == jsonType && json.Valid(body):
 			require.Equal(t, decoded(t, body), decoded(t, canonical))
@@ -46,6 +57,25 @@ func FuzzRequestComparison(f *testing.F) {
 			require.Equal(t, want, got)
 			require.Equal(t, wantErr, gotErr)
 		}
+	})
+}
+
+// FuzzFormComparison checks that two multipart forms are one if their fields are, whatever their boundaries.
+func FuzzFormComparison(f *testing.F) {
+	f.Add("a", "b", "a", "b")
+	f.Add("a", "b", "ab", "")
+	f.Add("1,", "\r\n", "1", ",\r\n")
+	f.Fuzz(func(t *testing.T, a1, b1, a2, b2 string) {
+		if strings.Contains(a1+b1+a2+b2, "--") {
+			t.Skip()
+		}
+		canonical := func(boundary, a, b string) string {
+			var body bytes.Buffer
+			form := multipart.NewWriter(&body)
+			require.NoError(t, errors.Join(form.SetBoundary(boundary), form.WriteField("a", a), form.WriteField("b", b), form.Close()))
+			return string(canonicalContent(form.FormDataContentType(), body.Bytes(), 0))
+		}
+		require.Equal(t, a1 == a2 && b1 == b2, canonical("one", a1, b1) == canonical("two", a2, b2))
 	})
 }
 
