@@ -5,9 +5,10 @@
 // Register the plugin with db.Use([New]()), and call [Check] at start-up.
 //
 // Locks are taken at the start of the transaction, in byte order of their names, and
-// last until the outermost commit or rollback. Protected code never runs without
-// them. A lock stops only code that requests the same name, so keep your constraints
-// and state checks. Lock before you read: a lock cannot protect an earlier read.
+// last until the outermost commit or rollback. Protected code never starts or commits
+// without them. A lock stops only code that requests the same name, so keep your
+// constraints and state checks. Lock before you read: a lock cannot protect an
+// earlier read.
 //
 // # Lock an operation
 //

@@ -133,10 +133,14 @@ func ExamplePermanent() {
 	must(db.Transaction(func(tx *gorm.DB) error { return outbox.Add(tx, outbox.Message{ID: "charge:481"}) }))
 	ctx, stop := context.WithCancel(context.Background())
 	defer stop()
-	post := func(outbox.Message) (int, error) { return http.StatusBadRequest, errors.New("no such card") }
+	post := func(outbox.Message) (int, error) { return http.StatusBadRequest, nil }
 
 	must(outbox.NewRelay(db, func(_ context.Context, m outbox.Message) error {
 		status, err := post(m)
+		if err != nil || status == http.StatusOK {
+			return err
+		}
+		err = fmt.Errorf("the provider answered %d", status)
 		switch status {
 		case http.StatusBadRequest:
 			return outbox.Permanent(err) // a dead letter at once
@@ -148,7 +152,7 @@ func ExamplePermanent() {
 		fmt.Println(err)
 		stop()
 	})).Run(ctx))
-	// Output: outbox: applock_outbox: message charge:481: attempt 1 of 1: no such card
+	// Output: outbox: applock_outbox: message charge:481: attempt 1 of 1: the provider answered 400
 }
 
 func ExampleAdd() {
