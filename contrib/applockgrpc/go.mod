@@ -4,7 +4,7 @@ go 1.25.7
 
 require (
 	github.com/glebarez/sqlite v1.11.0
-	github.com/gorm-applock/applock v0.0.0-20261229075848-b302fa9c1b29
+	github.com/gorm-applock/applock v0.0.0-20261231031507-4607e6ef14e4
 	github.com/stretchr/testify v1.11.1
 	google.golang.org/grpc v1.70.0
 	google.golang.org/protobuf v1.35.2
