@@ -1,8 +1,6 @@
 package model_test
 
 import (
-	"context"
-	"strings"
 	"sync"
 	"testing"
 	"time"
@@ -11,7 +9,6 @@ import (
 	"github.com/stretchr/testify/require"
 	"gorm.io/gorm"
 	"gorm.io/gorm/clause"
-	"gorm.io/gorm/logger"
 
 	"github.com/gorm-applock/applock"
 	"github.com/gorm-applock/applock/internal/testdb"
@@ -43,17 +40,6 @@ func TestReportsLookupKeepsQuotedTextThatReadsLikeARowLock(t *testing.T) {
 	})
 }
 
-// tracer is a GORM logger that passes each statement on.
-type tracer struct {
-	logger.Interface
-	see func(statement string)
-}
-
-func (l tracer) Trace(_ context.Context, _ time.Time, describe func() (string, int64), _ error) {
-	statement, _ := describe()
-	l.see(statement)
-}
-
 // With no spare connection, MySQL's look-up ends in a rollback to its savepoint.
 func TestLookupUndoesNoWriteOfAnotherGoroutine(t *testing.T) {
 	world.Each(t, func(w *world.World) {
@@ -62,15 +48,13 @@ func TestLookupUndoesNoWriteOfAnotherGoroutine(t *testing.T) {
 			require.NoError(w, w.Rival.Exec("UPDATE boxes SET name = ''").Error)
 			building, saved := make(chan struct{}), make(chan struct{})
 			var other <-chan error
-			db = db.Session(&gorm.Session{Logger: tracer{logger.Discard, func(statement string) {
-				if strings.HasPrefix(statement, "SAVEPOINT applock_lookup") {
-					close(saved)
-					// The other write must not end now. Give it the time to.
-					for deadline := time.Now().Add(4 * world.Brief); len(other) == 0 && time.Now().Before(deadline); {
-						time.Sleep(time.Millisecond)
-					}
+			db = db.Session(&gorm.Session{Logger: world.AfterStatement("^SAVEPOINT applock_lookup", func() {
+				close(saved)
+				// The other write must not end now. Give it the time to.
+				for deadline := time.Now().Add(4 * world.Brief); len(other) == 0 && time.Now().Before(deadline); {
+					time.Sleep(time.Millisecond)
 				}
-			}}})
+			})})
 			world.SQLDB(w, db).SetMaxOpenConns(1)
 			require.NoError(w, db.Transaction(func(tx *gorm.DB) error {
 				other = world.Start(func() error {

@@ -2,7 +2,6 @@ package table_test
 
 import (
 	"context"
-	"strings"
 	"sync/atomic"
 	"testing"
 	"testing/synctest"
@@ -11,7 +10,6 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"gorm.io/gorm"
-	"gorm.io/gorm/logger"
 
 	"github.com/gorm-applock/applock"
 	"github.com/gorm-applock/applock/internal/testdb"
@@ -336,31 +334,19 @@ func TestReleaseLeavesALostLeaseToExpire(t *testing.T) {
 	}, servers...)
 }
 
-// onRenewal is a logger that is called after a renewal has reached the database, and before its holder knows.
-type onRenewal struct {
-	logger.Interface
-	call func()
-}
-
-func (l onRenewal) Trace(_ context.Context, _ time.Time, line func() (string, int64), _ error) {
-	if statement, _ := line(); strings.Contains(statement, "expires_at = CASE WHEN expires_at >") {
-		l.call()
-	}
-}
-
 func TestRenewedTermCountsFromBeforeALateAnswer(t *testing.T) {
 	world.EachWithTable(t, func(w *world.World) {
 		synctest.Test(w.T, func(t *testing.T) {
 			w := world.NewWithTable(t, w.Database)
 			var sent time.Time
-			db := w.Configured(&gorm.Config{Logger: onRenewal{logger.Discard, func() {
+			db := w.Configured(&gorm.Config{Logger: world.AfterStatement("expires_at = CASE WHEN expires_at >", func() {
 				if !sent.IsZero() {
 					<-t.Context().Done()
 					return
 				}
 				sent = time.Now()
 				time.Sleep(time.Second) // on the bubble's clock
-			}}})
+			})})
 			const heartbeat = 5 * time.Second
 			h := w.LockSession(db, "job", applock.Heartbeat(heartbeat))
 			<-h.Context().Done()

@@ -228,7 +228,7 @@ func TestAfterCommitThroughConnectorMayUseAPoolOfOne(t *testing.T) {
 
 // errorLog is a logger that keeps its errors, and panics when a lock is released.
 type errorLog struct {
-	panicsAt
+	logger.Interface
 	lines chan string
 }
 
@@ -239,7 +239,7 @@ func (l errorLog) Error(_ context.Context, format string, args ...any) {
 func TestPanicInsideTheDriversCommitIsLogged(t *testing.T) {
 	world.EachWithConnector(t, func(w *world.World) {
 		w.CreateCounter()
-		log := errorLog{panicsAt{logger.Discard, "RELEASE_LOCK"}, make(chan string, 2)}
+		log := errorLog{panicsAt("RELEASE_LOCK"), make(chan string, 2)}
 		db := w.Configured(&gorm.Config{Logger: log})
 		var ran commitLog
 		require.NoError(w, db.Transaction(func(tx *gorm.DB) error {

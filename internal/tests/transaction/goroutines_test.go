@@ -1,17 +1,13 @@
 package transaction_test
 
 import (
-	"context"
 	"errors"
-	"strings"
 	"sync/atomic"
 	"testing"
-	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"gorm.io/gorm"
-	"gorm.io/gorm/logger"
 
 	"github.com/gorm-applock/applock"
 	"github.com/gorm-applock/applock/internal/testdb"
@@ -67,29 +63,17 @@ func TestStatementBehindADeadlocksVictimIsNotSent(t *testing.T) {
 	}, testdb.MySQL)
 }
 
-// onGrant is a logger that is called after GET_LOCK has answered, and before the plugin knows.
-type onGrant struct {
-	logger.Interface
-	call func()
-}
-
-func (l onGrant) Trace(_ context.Context, _ time.Time, line func() (string, int64), _ error) {
-	if statement, _ := line(); strings.Contains(statement, "GET_LOCK") {
-		l.call()
-	}
-}
-
 func TestNameGrantedAsItsTransactionEndsIsFreed(t *testing.T) {
 	world.Each(t, func(w *world.World) {
 		w.SkipWithTable("frees its rows with the transaction")
 		var armed atomic.Bool
 		granted, ended := make(chan struct{}), make(chan struct{})
-		db := w.Configured(&gorm.Config{Logger: onGrant{logger.Discard, func() {
+		db := w.Configured(&gorm.Config{Logger: world.AfterStatement("GET_LOCK", func() {
 			if armed.Swap(false) {
 				close(granted)
 				<-ended
 			}
-		}}})
+		})})
 		var late <-chan error
 		assert.NoError(w, applock.WithAppLock(db, "a", func(tx *gorm.DB) error {
 			armed.Store(true)

@@ -195,22 +195,15 @@ func TestFailedCleanUpOfRepeatableReadLeavesNoLock(t *testing.T) {
 	})
 }
 
-// panicsAt is a logger that panics at the statements that contain a text.
-type panicsAt struct {
-	logger.Interface
-	text string
-}
-
-func (l panicsAt) Trace(_ context.Context, _ time.Time, statement func() (string, int64), _ error) {
-	if text, _ := statement(); strings.Contains(text, l.text) {
-		panic(world.ErrBoom)
-	}
+// panicsAt returns a logger that panics at the statements that match pattern.
+func panicsAt(pattern string) logger.Interface {
+	return world.AfterStatement(pattern, func() { panic(world.ErrBoom) })
 }
 
 func TestLoggerThatPanicsAtAFailedRestartLeavesNoLock(t *testing.T) {
 	onPostgres(t, func(w *world.World) {
 		require.NoError(w, allowShadowing(w).Exec("CREATE FUNCTION public.pg_advisory_xact_lock(key bigint) RETURNS boolean LANGUAGE plpgsql AS $$ BEGIN RAISE out_of_memory; END $$").Error)
-		db := w.Configured(&gorm.Config{Logger: panicsAt{logger.Discard, "COMMIT AND CHAIN"}})
+		db := w.Configured(&gorm.Config{Logger: panicsAt("COMMIT AND CHAIN")})
 		assert.PanicsWithValue(w, world.ErrBoom, func() { _ = applock.WithAppLock(db, "a", w.MustNotRun, world.RepeatableRead) })
 		w.Await("no lock", func() bool { return advisoryLocks(w) == 0 })
 	})
@@ -218,7 +211,7 @@ func TestLoggerThatPanicsAtAFailedRestartLeavesNoLock(t *testing.T) {
 
 func TestAllowStaleSnapshotKeepsTheFirstTransaction(t *testing.T) {
 	world.Each(t, func(w *world.World) {
-		db := w.Configured(&gorm.Config{Logger: panicsAt{logger.Discard, "COMMIT AND CHAIN"}}, world.RepeatableRead, applock.AllowStaleSnapshot())
+		db := w.Configured(&gorm.Config{Logger: panicsAt("COMMIT AND CHAIN")}, world.RepeatableRead, applock.AllowStaleSnapshot())
 		assert.NotPanics(w, func() {
 			assert.NoError(w, applock.WithAppLock(db, "a", world.Nothing))
 			assert.NoError(w, applock.WithAppLock(db, "a", world.Nothing, applock.Slots(2)))
