@@ -12,6 +12,8 @@ type savepoints struct {
 	// marks are the savepoints that were set after the first function or since the transaction was
 	// shared or locked, oldest first.
 	marks []mark
+	// othersRows says that another goroutine had rows open when this turn began.
+	othersRows bool
 }
 
 type mark struct {
@@ -83,7 +85,7 @@ func (s *savepoints) note(statement string, shared bool) (overrun bool) {
 	}
 	verb, name := strings.ToLower(match[1]), strings.ToLower(match[2])
 	if strings.HasPrefix(verb, "save") {
-		m := mark{name: name, keep: len(s.afterCommit)}
+		m := mark{name: name, keep: len(s.afterCommit), overrun: s.othersRows}
 		if shared {
 			m.goroutine = GoroutineID()
 		}

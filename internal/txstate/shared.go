@@ -21,6 +21,9 @@ type sharing struct {
 	rows int
 	// closed is signalled when there are none.
 	closed chan struct{}
+	// readers takes the count's place on an embedded engine, where rows need no waiting for. It has
+	// the goroutine of each.
+	readers []string
 }
 
 // Share is called before the transaction is put in a context.
@@ -118,10 +121,37 @@ func (r *Record) shareQuery(ctx context.Context) context.Context {
 	r.mu.Lock()
 	shared, embedded := r.sharing != nil, r.rules.Embedded
 	r.mu.Unlock()
-	if !shared || embedded {
+	switch {
+	case !shared:
 		return ctx
+	case embedded:
+		id := GoroutineID()
+		return gormx.WatchRows(ctx, func(change int) { r.countReader(id, change) })
+	default:
+		return gormx.WatchRows(ctx, r.countRows)
 	}
-	return gormx.WatchRows(ctx, r.countRows)
+}
+
+func (r *Record) countReader(id string, change int) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	s := r.sharing
+	if change > 0 {
+		s.readers = append(s.readers, id)
+		return
+	}
+	i := slices.Index(s.readers, id)
+	s.readers = slices.Delete(s.readers, i, i+1)
+}
+
+// noteReaders is called at the start of a turn. An embedded engine runs a query as its rows are read,
+// so a savepoint that is set now can come before the writes of a query that was sent earlier.
+func (r *Record) noteReaders() {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if s := r.sharing; s != nil {
+		r.savepoints.othersRows = slices.ContainsFunc(s.readers, func(id string) bool { return id != GoroutineID() })
+	}
 }
 
 func (r *Record) countRows(change int) {

@@ -27,6 +27,7 @@ func (r *Record) InTurn(send func() error) error {
 		return err
 	}
 	r.noteUse()
+	r.noteReaders()
 	err := send()
 	if err != nil {
 		r.NoteError(err)

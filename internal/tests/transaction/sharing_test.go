@@ -127,6 +127,50 @@ func TestNestedRollbackRacesNoOtherGoroutinesWrite(t *testing.T) {
 	}, testdb.Postgres, testdb.SQLite)
 }
 
+func TestNestedRollbackUndoesNoWriteOfAnotherGoroutinesOpenRows(t *testing.T) {
+	world.Each(t, func(w *world.World) {
+		w.CreateCounter()
+		db := w.Pool(applock.JoinContext())
+		err := applock.Run(w.Context(), db, "a", func(ctx context.Context) error {
+			rows, err := db.WithContext(ctx).Raw("INSERT INTO counters VALUES (2, 0) RETURNING id").Rows()
+			require.NoError(w, err)
+			begun, read := make(chan struct{}), make(chan struct{})
+			nested := world.Start(func() error {
+				tx := db.WithContext(ctx).Begin()
+				close(begun)
+				<-read
+				if tx.Error != nil { // a driver that has started the write refuses the savepoint
+					return tx.Error
+				}
+				return tx.Rollback().Error
+			})
+			<-begun
+			assert.True(w, rows.Next())
+			assert.NoError(w, errors.Join(rows.Err(), rows.Close()))
+			close(read)
+			<-nested
+			return nil
+		})
+		assert.Equal(w, err == nil, w.Rival.Take(&world.Counter{}, 2).Error == nil, err)
+	}, testdb.SQLite)
+}
+
+func TestNestedRollbackBesideItsOwnGoroutinesRowsKeepsTheTransaction(t *testing.T) {
+	world.Each(t, func(w *world.World) {
+		w.CreateCounter()
+		db := w.Pool(applock.JoinContext())
+		require.NoError(w, applock.Run(w.Context(), db, "a", func(ctx context.Context) error {
+			require.NoError(w, <-world.Start(func() error { return world.Increment(db.WithContext(ctx)) }))
+			rows, err := db.WithContext(ctx).Raw("SELECT id FROM counters").Rows()
+			require.NoError(w, err)
+			assert.True(w, rows.Next())
+			assert.ErrorIs(w, db.WithContext(ctx).Transaction(func(*gorm.DB) error { return world.ErrBoom }), world.ErrBoom)
+			return errors.Join(rows.Err(), rows.Close())
+		}))
+		assert.Equal(w, 1, w.Total())
+	}, testdb.SQLite)
+}
+
 func TestNestedBeginCommitsOnlyWhatItCommits(t *testing.T) {
 	eachJoining(t, func(w *world.World) {
 		require.NoError(w, applock.Run(w.Context(), w.DB, "a", func(ctx context.Context) error {
